@@ -1,0 +1,90 @@
+"""Covariances of the noise and of the prior.
+
+Each is a pytree, and its arrays may have leading batch axes that broadcast with the problems'.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jax.tree_util import register_dataclass
+from jaxtyping import ArrayLike
+
+
+class Covariance:
+    """The base of the covariance types."""
+
+    core_axes: ClassVar[dict[str, int]]
+    """The number of axes of each array that are not batch axes."""
+
+
+@register_dataclass
+@dataclass(frozen=True, eq=False)
+class Isotropic(Covariance):
+    """var · I, with `var` shaped `(...)`. A scalar given as a covariance means this.
+
+    >>> jaxest.error_cov(np.eye(2), noise=jaxest.Isotropic(4.0))
+    array([[4., 0.],
+           [0., 4.]])
+    """
+
+    var: ArrayLike
+    core_axes = {"var": 0}
+
+
+@register_dataclass
+@dataclass(frozen=True, eq=False)
+class Diagonal(Covariance):
+    """diag(var), with `var` shaped `(..., m)`.
+
+    In a prior, 0 is a coefficient that is known and `inf` is one with no prior. In the noise,
+    `inf` excludes a row.
+
+    >>> jaxest.wls(np.ones((2, 1)), [0, 5], noise=jaxest.Diagonal([1, 4])).coef
+    array([1.])
+    """
+
+    var: ArrayLike
+    core_axes = {"var": 1}
+
+
+@register_dataclass
+@dataclass(frozen=True, eq=False)
+class Dense(Covariance):
+    """The Hermitian part of `matrix`, shaped `(..., m, m)`.
+
+    Noise must be positive definite. A prior may be singular, and `inf` on its diagonal marks a
+    coefficient with no prior.
+
+    >>> jaxest.mse(np.ones((2, 1)), noise=jaxest.Dense([[1, 0.5], [0.5, 1]])).round(3)
+    np.float64(0.75)
+    """
+
+    matrix: ArrayLike
+    core_axes = {"matrix": 2}
+
+
+@register_dataclass
+@dataclass(frozen=True, eq=False)
+class Factor(Covariance):
+    """LLᴴ, with `L` shaped `(..., m, k)`. It need not be square or triangular.
+
+    >>> jaxest.lmmse(np.eye(2), [3, 0], noise=1, prior=jaxest.Factor([[1], [1]])).coef
+    array([1., 1.])
+    """
+
+    L: ArrayLike
+    core_axes = {"L": 2}
+
+
+@register_dataclass
+@dataclass(frozen=True, eq=False)
+class Precision(Covariance):
+    """The inverse of `matrix`, shaped `(..., m, m)`. A prior is flat along its null space.
+
+    >>> alike = jaxest.Precision([[1, -1], [-1, 1]])  # penalises the difference, not the level
+    >>> jaxest.lmmse(np.eye(2), [3, 0], noise=1, prior=alike).coef
+    array([2., 1.])
+    """
+
+    matrix: ArrayLike
+    core_axes = {"matrix": 2}

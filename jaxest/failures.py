@@ -1,0 +1,51 @@
+"""How problems that failed are reported."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from jaxest.kernels.types import Status
+
+_CAUSES = {
+    Status.RANK_DEFICIENT: "the minimum-norm solution is given",
+    Status.NO_DATA: "no row is in use",
+    Status.NONFINITE: 'NaN or inf is in use; nan_policy="omit" skips rows with NaN',
+    Status.INVALID_COVARIANCE: "a negative weight or variance, or an asymmetric or indefinite matrix",
+}
+
+
+class EstimationWarning(RuntimeWarning):
+    """Some problems of a NumPy call have a status other than OK, or tuning did not converge."""
+
+
+class EstimationError(np.linalg.LinAlgError):
+    """Raised by `Fit.raise_if_failed`. It is a `ValueError`."""
+
+
+def count_statuses(status: np.ndarray) -> dict[Status, int]:
+    counts = {member: int(np.count_nonzero(status == member.value)) for member in Status}
+    return {member: count for member, count in counts.items() if count}
+
+
+def describe(status: np.ndarray) -> str | None:
+    """What went wrong, if anything did."""
+    if not status.any():
+        return None
+    counts = count_statuses(status)
+    counts.pop(Status.OK, None)
+    causes = "; ".join(
+        f"{count} {member.name} ({_CAUSES[member]})" for member, count in counts.items()
+    )
+    return f"{sum(counts.values())} of {status.size} problems are not OK: {causes}."
+
+
+def warn(message: str | None) -> None:
+    """Warn at the line that called the library."""
+    if message is None:
+        return
+    frame, level = sys._getframe(), 1
+    while frame.f_back and Path(__file__).parent in Path(frame.f_code.co_filename).parents:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, EstimationWarning, stacklevel=level)

@@ -1,0 +1,61 @@
+"""Accept arrays as users hold them, and choose the precision of a call."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A JAX array as it is, and anything else as a NumPy array, without a copy where possible."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list | tuple):
+        try:
+            array = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            return jnp.asarray(value)
+        except ValueError as error:
+            raise ValueError(
+                f"{name} is ragged. Pad its rows to one length, and exclude the padding with where=."
+            ) from error
+    else:
+        array = np.asarray(value)
+    if array.dtype == object and hasattr(value, "isna"):  # pandas: nullable or mixed columns
+        try:
+            return value.astype("Float64").to_numpy(float, na_value=np.nan)
+        except (TypeError, ValueError):
+            pass
+    if array.dtype.kind in "mM":
+        raise TypeError(
+            f"{name} has dtype {array.dtype}. Pass numbers, such as (t - t[0]) / np.timedelta64(1, 'D')."
+        )
+    if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"{name} must be an array of numbers, but it is a {type(value).__name__} "
+            f"of dtype {array.dtype}. Pass a dense numeric array."
+        )
+    return array
+
+
+def is_jax(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
+
+
+def result_dtype(arrays: list[Any]) -> np.dtype:
+    """The dtype that a call computes in. Scalars can make it complex, but never wider."""
+    on_jax = any(isinstance(array, jax.Array) for array in arrays)
+    sizes, is_complex = [], False
+    for array in arrays:
+        kind, size = array.dtype.kind, array.dtype.itemsize
+        is_complex |= kind == "c"
+        if array.ndim > 0 and kind not in "biu":
+            sizes.append(size // 2 if kind == "c" else size)
+    # Integers widen floats as in NumPy, so that timestamps are not rounded.
+    double = not sizes or max(sizes) > 4
+    double |= any(
+        a.ndim > 0 and a.dtype.kind in "iu" and a.dtype.itemsize > 2 and not on_jax for a in arrays
+    )
+    double &= not on_jax or jax.config.jax_enable_x64
+    return np.dtype(("c16" if double else "c8") if is_complex else ("f8" if double else "f4"))

@@ -1,0 +1,1 @@
+"""The numerical core: weighted rows in, a solution out. It imports nothing from above."""

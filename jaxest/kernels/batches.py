@@ -1,0 +1,85 @@
+"""Walk through a broadcast batch in pieces, without copying what its problems share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def batch_shape(tree: Any, ndim: int) -> tuple[int, ...]:
+    shapes = {leaf.shape[:ndim] for leaf in jax.tree.leaves(tree)}
+    return np.broadcast_shapes((1,) * ndim, *shapes)
+
+
+def take(tree: T, batch: tuple[int, ...], index: Array, count: int | None = None) -> T:
+    """The problems at the flat `index`, or `count` problems from there on, along one batch axis."""
+
+    def one(leaf: Array) -> Array:
+        own = leaf.shape[: len(batch)]
+        flat = leaf.reshape(math.prod(own), *leaf.shape[len(batch) :])
+        if len(flat) == 1:
+            return flat
+        if own == batch and count is not None:
+            return lax.dynamic_slice_in_dim(flat, index, count, allow_negative_indices=False)
+        wanted = index if count is None else index + jnp.arange(count)
+        if own != batch:
+            wanted = jnp.ravel_multi_index(jnp.unravel_index(wanted, batch), own, mode="clip")
+        return flat.at[wanted].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jax.tree.map(one, tree)
+
+
+def map_chunks(function: Callable[[Array, int], T], total: int, limit: int, axis: int = 0) -> T:
+    """Join `function(start, count)` over equal chunks of at most about `limit` items."""
+    if total <= max(limit, 1):
+        return function(jnp.array(0), total)
+    steps = -(-total // max(limit, 1))
+    count = -(-total // steps)
+    if count > 64:
+        # An odd number of cache lines, so that batch-last rows do not collide in the cache.
+        count = min(total, (-(-count // 8) | 1) * 8)
+    chunk = jax.jit(lambda start: function(start, count), inline=True)
+
+    def step(i: Array, results: T) -> T:
+        start = jnp.minimum(i * count, total - count).astype(int)  # the last chunk overlaps
+        return jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(
+                whole, part, start, axis, allow_negative_indices=False
+            ),
+            results,
+            chunk(start),
+        )
+
+    empty = jax.tree.map(
+        lambda s: jnp.zeros((*s.shape[:axis], total, *s.shape[axis + 1 :]), s.dtype),
+        jax.eval_shape(chunk, jnp.zeros((), int)),
+    )
+    return lax.fori_loop(0, -(-total // count), step, empty)
+
+
+def redo(function: Callable[[Array], T], results: T, pending: Array, block: int) -> T:
+    """Replace the pending results by `function(indices)`, a fixed-size block at a time."""
+    # Counting by groups is far cheaper than a running count over the whole batch.
+    width = min(64, len(pending))
+    groups = jnp.pad(pending, (0, -len(pending) % width)).reshape(-1, width)
+    ends = jnp.cumsum(groups.sum(1, dtype=jnp.int32))
+
+    def step(i: Array, results: T) -> T:
+        ordinal = jnp.minimum(i * block + jnp.arange(block), ends[-1] - 1)  # the last one repeats
+        group = jnp.searchsorted(ends, ordinal, side="right", method="scan_unrolled")
+        from_end = jnp.cumsum(groups[group][:, ::-1], axis=1, dtype=jnp.int32)
+        offset = (from_end >= (ends[group] - ordinal)[:, None]).sum(1) - 1
+        index = group.astype(int) * width + offset
+        return jax.tree.map(
+            lambda whole, part: whole.at[index].set(part, mode="promise_in_bounds"),
+            results,
+            function(index),
+        )
+
+    return lax.fori_loop(0, -(-ends[-1] // block), step, results)

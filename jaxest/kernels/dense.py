@@ -1,0 +1,64 @@
+"""Batch-first matrix helpers that broadcast without copying what is shared."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+FUSED = 16  # up to this length, a product that fuses with its neighbours beats a library call
+
+
+def hermitian(a: Array) -> Array:
+    return jnp.conj(a.mT)
+
+
+def hermitian_part(a: Array) -> Array:
+    return a / 2 + hermitian(a) / 2
+
+
+def real_diagonal(a: Array) -> Array:
+    return jnp.real(jnp.diagonal(a, axis1=-2, axis2=-1))
+
+
+def as_diagonal(v: Array) -> Array:
+    return jnp.where(jnp.eye(v.shape[-1], dtype=bool), v[..., None], 0)
+
+
+def upper_half(a: Array) -> Array:
+    """The upper triangular U with U + Uᴴ = a."""
+    return jnp.triu(a) - jnp.tril(jnp.triu(a)) / 2
+
+
+def finite(a: Array) -> Array:
+    return jnp.where(jnp.isfinite(a), a, 0)
+
+
+def with_value(value: Array, expression: Array) -> Array:
+    """`value`, with the derivatives of a less accurate `expression` for it."""
+    return lax.stop_gradient(value) + (expression - lax.stop_gradient(expression))
+
+
+def matmul(a: Array, b: Array) -> Array:
+    return jnp.einsum("...ij,...jk->...ik", a, b, precision="highest")
+
+
+def matvec(a: Array, v: Array) -> Array:
+    shared = any(i < j for i, j in zip(a.shape[:-2], v.shape[:-1], strict=True))
+    if shared or min(a.shape[-2:]) > FUSED:
+        return jnp.einsum("...ij,...j->...i", a, v, precision="highest")
+    return (a * v[..., None, :]).sum(-1)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """Re aᴴb over the last axis."""
+    return jnp.real(jnp.conj(a) * b).sum(-1)
+
+
+def solve_lower(T: Array, b: Array, adjoint: bool = False) -> Array:
+    """T⁻¹b or T⁻ᴴb, for a matrix b."""
+
+    def solve(T: Array, b: Array) -> Array:
+        return lax.linalg.triangular_solve(
+            T, b, left_side=True, lower=True, transpose_a=adjoint, conjugate_a=adjoint
+        )
+
+    dtype = jnp.result_type(T, b)
+    return jnp.vectorize(solve, signature="(n,n),(n,k)->(n,k)")(T.astype(dtype), b.astype(dtype))

@@ -1,0 +1,257 @@
+"""The reduction for a design or weights per problem, which each problem climbs as far as it must.
+
+1. One pass forms the Gram matrix, and Cholesky solves it and estimates its condition.
+2. Where that is not accurate enough, a second pass on the orthogonalised columns repairs it.
+3. What is left is gathered for Householder QR, in `householder.py`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxest.kernels import gram, householder, small
+from jaxest.kernels.batches import batch_shape, map_chunks, redo, take
+from jaxest.kernels.route import Route
+from jaxest.kernels.sums import abs2
+from jaxest.kernels.types import Prior, Rows, Solution, Status, finish
+
+QR_COST = 24  # what QR costs per problem, in second passes
+SHARED_PRODUCTS = 1 << 23  # the most column products to store for a shared design
+
+
+class Estimate(NamedTuple):
+    """A chunk's solution so far, batch-last, in the coordinates z of its prior."""
+
+    z: Array
+    inverse: Array  # of the root of z's precision
+    root: Array
+    logdet: Array
+    misfit: Array
+    cancelled: Array  # the size of the terms that misfit is the difference of
+    inflation: Array  # the sum of the variance inflation factors, about κ²
+    accurate: Array
+
+
+class Limits(NamedTuple):
+    """The largest values at which each shortcut still matches QR in the data's precision."""
+
+    one_pass: float  # of the inflation
+    two_passes: float  # likewise
+    cancellation: float  # of cancelled / rss
+
+    @classmethod
+    def of(cls, rows: Rows, dtype: jnp.dtype) -> "Limits":
+        n, p = rows.X.shape[-2:]
+        eps = float(jnp.finfo(dtype).eps)
+        if dtype == rows.y.dtype:
+            # Rounding in a sum grows with the root of its length, up to the longest block.
+            return cls(p + 30 * min(1, 8 / math.sqrt(min(n, 1024))), 2e-3 / eps, 100)
+        # Double sums err by κ² 1e-16, which is below κ 1e-7 until a single design loses rank.
+        return cls(1e11, 1e11, 1e8) if dtype != rows.X.dtype else cls(1e8, 2e-3 / eps, 1e8)
+
+
+def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
+    batch = batch_shape((rows, prior), ndim)
+    total, (n, p), dtype = math.prod(batch), rows.X.shape[-2:], route.working_dtype(rows.X)
+    shared = None
+    if rows.X.size == n * p and total >= max(p, small.LANES) and n * p * p <= SHARED_PRODUCTS:
+        shared = gram.share(rows.X.astype(dtype).reshape(n, p), orthogonalise=prior is None)
+
+    def chunk(start: Array, count: int) -> tuple[Solution, Array]:
+        results = _first_two_rungs(
+            lambda: take(rows, batch, start, count), take(prior, batch, start, count), shared, route
+        )
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), results)
+
+    def rescue(index: Array) -> Solution:
+        return householder.solve(*take((rows, prior), batch, index), route)
+
+    # The fused pass stores no rows, but they should stay in the last cache for the next pass.
+    row_cost = 2 * n if shared is not None else n * p // 4 if p <= gram.FUSED else n * (p + 1)
+    limit = route.chunk_bytes // (dtype.itemsize * max(3 * (p + 1) ** 2, row_cost))
+    solution, pending = map_chunks(chunk, total, limit)
+    block = route.rescue_bytes // (dtype.itemsize * (n + 8 * p) * (p + 1))
+    solution = redo(rescue, solution, pending, max(1, min(block, total // 64)))
+    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), solution)
+
+
+class Coordinates(NamedTuple):
+    """β = mean + basis @ z, and the penalty Σ penalised |z|². All batch-last; None is trivial."""
+
+    basis: Array | None = None  # (p, p, batch), or (p, batch) if diagonal
+    mean: Array | None = None
+    penalised: Array | None = None
+
+    @classmethod
+    def of(cls, prior: Prior | None, dtype: jnp.dtype) -> "Coordinates":
+        if prior is None:
+            return cls()
+        mean = None if prior.mean is None else prior.mean.T.astype(dtype)
+        penalised = (~prior.flat.T).astype(jnp.finfo(dtype).dtype)
+        return cls(jnp.moveaxis(prior.root, 0, -1).astype(dtype), mean, penalised)
+
+    def columns(self, a: Array, route: Route) -> Array:
+        if self.basis is None:
+            return a
+        return (
+            self.basis[:, None] * a if self.basis.ndim == 2 else small.product(self.basis, a, route)
+        )
+
+    def coef(self, z: Array, route: Route) -> Array:
+        shift = self.columns(z[:, None], route)[:, 0]
+        return shift if self.mean is None else self.mean + shift
+
+    def penalty(self, z: Array) -> Array | float:
+        return 0.0 if self.penalised is None else small.column_sum(self.penalised * abs2(z))
+
+    def posterior_system(self, system: Array, route: Route) -> tuple[Array, Array]:
+        """The normal equations of z, and the size of the terms summed into their diagonal."""
+        p, sizes = len(system), small.diagonal(system)
+        if self.basis is None or self.penalised is None:
+            return system, sizes
+        ridge = jnp.eye(p, p + 1)[..., None] * self.penalised[:, None]
+        if self.basis.ndim == 2:
+            right = jnp.concatenate([self.basis, jnp.ones_like(self.basis[:1])])
+            system = jnp.conj(self.basis)[:, None] * system * right
+            sizes = abs2(self.basis) * sizes
+        else:
+            right = jnp.pad(self.basis, ((0, 1), (0, 1), (0, 0))).at[p, p].set(1)
+            system = small.product(
+                small.adjoint(self.basis), small.product(system, right, route), route
+            )
+            sizes = small.apply(small.adjoint(abs2(self.basis)), sizes, route)
+        return route.apart(jnp.add, system, ridge.astype(system.dtype)), sizes + self.penalised
+
+
+def _first_two_rungs(
+    fetch: Callable[[], Rows], prior: Prior | None, shared: gram.SharedDesign | None, route: Route
+) -> tuple[Solution, Array]:
+    """Solve a chunk, and say which of its problems need QR.
+
+    Each pass fetches the rows anew: rows handed to a branch would be copied first.
+    """
+    rows = fetch()
+    p, dtype = rows.X.shape[-1], route.working_dtype(rows.X)
+    limits, coordinates = Limits.of(rows, dtype), Coordinates.of(prior, dtype)
+    if shared is None:
+        moments = gram.moments(rows, dtype, coordinates.mean)
+        squares = small.diagonal(moments.system)
+    else:
+        moments, squares = gram.shared_moments(shared, rows, coordinates.mean)
+    # Sums of squares are NaN only if a value is. An infinite one may be overflow, and waits for QR.
+    nan = jnp.isnan(small.column_sum(squares) + moments.energy)
+    status = householder.faults(rows, prior, moments.nobs, moments.negative, nan)
+
+    system, sizes = coordinates.posterior_system(moments.system, route)
+    estimate = _estimate(small.cholesky(system, route), moments.energy, sizes, limits)
+    if shared is not None and prior is None:
+        estimate = _change_basis(estimate, shared.root, shared.inverse, squares, limits, route)
+        sizes = squares
+    usable = (status == Status.OK) & _in_range(moments, squares, sizes)
+
+    if limits.two_passes > limits.one_pass:
+        wanted = usable & ~estimate.accurate & (estimate.inflation < limits.two_passes)
+
+        def second_pass() -> Estimate:
+            better = _refine(estimate, fetch(), coordinates, sizes, limits, route)
+            return better._replace(accurate=better.accurate & (wanted | estimate.accurate))
+
+        # The pass runs on the whole chunk, so a few problems are cheaper to leave to QR.
+        estimate = lax.cond(wanted.sum() * QR_COST > len(wanted), second_pass, lambda: estimate)
+
+    solved = usable & estimate.accurate
+    coef, penalty = coordinates.coef(estimate.z, route), coordinates.penalty(estimate.z)
+    difference = estimate.misfit - penalty
+    rss = lax.cond(
+        (solved & (difference * limits.cancellation < estimate.cancelled)).any(),
+        lambda: gram.residual_squares(fetch(), dtype, coef),
+        lambda: difference,
+    )
+    solution = Solution(
+        coef=coef.T,
+        shift=coordinates._replace(mean=None).coef(estimate.z, route).T,
+        rss=rss,
+        residual_norm=jnp.sqrt(rss),
+        misfit=rss + penalty,
+        status=status,
+        factor=jnp.moveaxis(coordinates.columns(estimate.inverse, route), -1, 0),
+        root=jnp.moveaxis(estimate.root, -1, 0),
+        logdet=estimate.logdet,
+        cond=householder.condition(estimate.inflation, p),
+        rank=jnp.full(1, p),
+        nobs=moments.nobs,
+    )
+    # A result that overflows the data's precision is left to QR as well, which flags it.
+    solved &= small.column_sum(abs(coef)) < jnp.finfo(rows.y.dtype).max
+    return finish(solution, rows.y.dtype, status, status), (status == Status.OK) & ~solved
+
+
+def _in_range(moments: gram.Moments, squares: Array, sizes: Array) -> Array:
+    """Whether no square has overflowed, or lost digits to underflow."""
+    info = jnp.finfo(squares.dtype)
+    low, high = info.tiny / info.eps**2, info.max * info.eps**2
+    inside = ((sizes > low) & (sizes < high) & ((squares > low) | (squares == 0))).astype(
+        sizes.dtype
+    )
+    silent = small.column_sum(abs(moments.system[:, -1])) + moments.energy == 0
+    return (
+        (small.column_sum(inside) == len(sizes))
+        & (moments.energy < high)
+        & ((moments.energy > low) | silent)
+    )
+
+
+def _estimate(factored: small.Cholesky, energy: Array, sizes: Array, limits: Limits) -> Estimate:
+    inflation = small.column_sum(sizes * factored.variances)
+    return Estimate(
+        z=factored.solution,
+        inverse=factored.inverse,
+        root=factored.root,
+        logdet=factored.logdet,
+        misfit=energy - factored.explained,
+        cancelled=energy + small.column_sum(sizes * abs2(factored.solution)),
+        inflation=inflation,
+        accurate=inflation < limits.one_pass,
+    )
+
+
+def _change_basis(
+    inner: Estimate, root: Array, inverse: Array, sizes: Array, limits: Limits, route: Route
+) -> Estimate:
+    """Express an estimate for the columns X @ inverse in the columns X."""
+    composed = small.product(inverse, inner.inverse, route)
+    inflation = small.column_sum(sizes * small.column_sum(abs2(composed).swapaxes(0, 1)))
+    return inner._replace(
+        z=small.apply(inverse, inner.z, route),
+        inverse=composed,
+        root=small.product(inner.root, root, route),
+        logdet=inner.logdet + 2 * small.column_sum(jnp.log(abs(small.diagonal(root)))),
+        inflation=inflation,
+        accurate=inner.accurate & (inflation < limits.two_passes),
+    )
+
+
+def _refine(
+    first: Estimate,
+    rows: Rows,
+    coordinates: Coordinates,
+    sizes: Array,
+    limits: Limits,
+    route: Route,
+) -> Estimate:
+    """CholeskyQR2: solve again for the residual, on the columns that `first` makes orthogonal."""
+    triangular = coordinates.basis is None or coordinates.basis.ndim == 2
+    centre, basis = coordinates.coef(first.z, route), coordinates.columns(first.inverse, route)
+    system, energy, _, _ = gram.moments(rows, first.z.dtype, centre, basis, triangular)
+    if coordinates.penalised is not None:
+        prior_rows = jnp.concatenate([first.inverse, -first.z[:, None]], axis=1)
+        prior_rows *= coordinates.penalised[:, None]
+        system += small.product(small.adjoint(prior_rows[:, :-1]), prior_rows, route)
+        energy += coordinates.penalty(first.z)
+    inner = _estimate(small.cholesky(system, route), energy, small.diagonal(system), limits)
+    step = _change_basis(inner, first.root, first.inverse, sizes, limits, route)
+    return step._replace(z=first.z + step.z)

@@ -1,0 +1,121 @@
+"""Algebra on many small matrices, stored batch-last so that it vectorises over the problems."""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxest.kernels.route import Route
+from jaxest.kernels.sums import abs2
+
+UNROLLED = 16  # past this order, library calls are as fast and compile sooner
+LANES = 16  # and so they are for fewer problems than this
+
+
+def total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def adjoint(a: Array) -> Array:
+    return jnp.conj(a.swapaxes(0, 1))
+
+
+def column_sum(a: Array) -> Array:
+    """The sum over the first axis. Written out, it fuses and vectorises where a reduction won't."""
+    return total(list(a)) if len(a) <= UNROLLED else a.sum(0)
+
+
+def diagonal(a: Array) -> Array:
+    p, columns, count = a.shape
+    return jnp.real(a.reshape(p * columns, count)[:: columns + 1])
+
+
+def product(a: Array, b: Array, route: Route) -> Array:
+    """(i, k, batch) times (k, j, batch)."""
+    if len(b) > UNROLLED or max(a.shape[-1], b.shape[-1]) < LANES:
+        return jnp.einsum("ikb,kjb->ijb", a, b)
+    return route.apart(lambda a, b: total(a[:, k, None] * b[k] for k in range(len(b))), a, b)
+
+
+def apply(a: Array, v: Array, route: Route) -> Array:
+    """(i, k, batch) times (k, batch)."""
+    return product(a, v[:, None], route)[:, 0]
+
+
+class Cholesky(NamedTuple):
+    """The factorisation G = RᴴR, and the solution of Gz = g. NaN or inf unless G is definite."""
+
+    root: Array  # R
+    inverse: Array  # R⁻¹
+    solution: Array  # z
+    variances: Array  # the diagonal of G⁻¹
+    explained: Array  # gᴴz
+    logdet: Array  # of G
+
+
+def cholesky(system: Array, route: Route) -> Cholesky:
+    """Factor and solve `system` = [G g], of shape (p, p + 1, batch)."""
+    p, _, count = system.shape
+    return _unrolled(system, route) if p <= UNROLLED and count >= LANES else _by_library(system)
+
+
+def _unrolled(system: Array, route: Route) -> Cholesky:
+    """Eliminate on [G g I], in place: row k holds R⁻ᴴ up to its diagonal, then R, then R⁻ᴴg."""
+    p, _, count = system.shape
+
+    def position(length: int) -> Array:
+        return lax.broadcasted_iota(jnp.int32, (length, count), 0)
+
+    def next_row(system: Array, rows: list[Array]) -> Array:
+        k, j = len(rows), position(p + 1)
+        row = jnp.where(j > k, system[k], (j == k).astype(system.dtype))
+        pivot = jnp.real(system[k, k])
+        for i, above in enumerate(rows):
+            row -= jnp.conj(above[k]) * jnp.where((j > i) & (j <= k), 0, above)
+            pivot -= abs2(above[k])
+        return row * lax.rsqrt(pivot)
+
+    def inverse_columns(rows: list[Array]) -> list[Array]:
+        return [jnp.where(position(p) <= k, jnp.conj(row[:p]), 0) for k, row in enumerate(rows)]
+
+    def solve(rows: list[Array]) -> tuple[Array, Array, Array]:
+        columns = inverse_columns(rows)
+        return (
+            total(column * row[p] for column, row in zip(columns, rows, strict=True)),
+            total(map(abs2, columns)),
+            total(abs2(row[p]) for row in rows),
+        )
+
+    rows: list[Array] = []
+    for _ in range(p):
+        rows.append(route.apart(next_row, system, rows))
+    solution, variances, explained = route.apart(solve, rows)
+    packed = route.apart(lambda rows: jnp.concatenate(rows).reshape(system.shape), rows)[:, :p]
+    i, j = (lax.broadcasted_iota(jnp.int32, packed.shape, axis) for axis in (0, 1))
+    return Cholesky(
+        root=jnp.where(j > i, packed, jnp.where(j == i, 1 / jnp.real(packed), 0)),
+        inverse=adjoint(jnp.where(j <= i, packed, 0)),
+        solution=solution,
+        variances=variances,
+        explained=explained,
+        logdet=-2 * total(jnp.log(jnp.real(row[k])) for k, row in enumerate(rows)),
+    )
+
+
+def _by_library(system: Array) -> Cholesky:
+    gram, moment = jnp.moveaxis(system[:, :-1], -1, 0), system[:, -1].T
+    lower = lax.linalg.cholesky(gram, symmetrize_input=False)
+    identity = jnp.broadcast_to(jnp.eye(len(system), dtype=system.dtype), lower.shape)
+    inverse = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    projection = (inverse * moment[:, None]).sum(2)
+    return Cholesky(
+        root=jnp.conj(lower).T,
+        inverse=jnp.conj(inverse).T,
+        solution=(jnp.conj(inverse) * projection[..., None]).sum(1).T,
+        variances=abs2(inverse).sum(1).T,
+        explained=abs2(projection).sum(1),
+        logdet=2 * jnp.log(jnp.real(jnp.diagonal(lower, axis1=1, axis2=2))).sum(1),
+    )

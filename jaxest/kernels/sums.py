@@ -1,0 +1,83 @@
+"""Sums over rows that read their input once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+BLOCK = 256  # rows summed in sequence; rounding error grows with this
+
+
+def abs2(x: Array) -> Array:
+    return jnp.real(x) ** 2 + jnp.imag(x) ** 2 if jnp.iscomplexobj(x) else x * x
+
+
+@jax.custom_jvp
+def sum_together(terms: Sequence[Array]) -> list[Array]:
+    """Sum each array over its last axis, in one loop that shares the work of forming them."""
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    axis = terms[0].ndim - 1
+    return lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (axis,))
+
+
+@sum_together.defjvp
+def _sum_together_jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+    return sum_together(*primals), [tangent.sum(-1) for tangent in tangents[0]]
+
+
+def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> list[Array]:
+    """Sum each of `terms(rows)` over the row axis, which `terms` sees as (blocks, block length).
+
+    Blocks keep long sums accurate, and let one tall problem use every core.
+    """
+    n = jax.tree.leaves(rows)[0].shape[axis]
+
+    def part(start: int, blocks: int, length: int) -> list[Array]:
+        def cut(x: Array) -> Array:
+            x = lax.slice_in_dim(x, start, start + blocks * length, axis=axis)
+            return x.reshape(*x.shape[:axis], blocks, length, *x.shape[axis + 1 :])
+
+        values = terms(jax.tree.map(cut, rows))
+        shape = np.broadcast_shapes(*{value.shape for value in values})
+        sums = sum_together([v if v.shape == shape else jnp.broadcast_to(v, shape) for v in values])
+        if blocks == 1:
+            return [lax.squeeze(s, (axis,)) for s in sums]
+        return list(jnp.stack(sums).sum(-1))
+
+    if n <= 4 * BLOCK:
+        return part(0, 1, n)
+    sums = part(0, n // BLOCK, BLOCK)
+    return list(map(lax.add, sums, part(n - n % BLOCK, 1, n % BLOCK))) if n % BLOCK else sums
+
+
+def norm(values: Callable[[Any], Array], rows: Any, axis: int) -> Array:
+    """The 2-norm of `values(rows)` over the row axis, also where the squares leave the range."""
+
+    def terms(block: Any) -> list[Array]:
+        x = values(block)
+        return [abs2(x), abs2(x * stretch(x)), abs2(x / stretch(x))]
+
+    def stretch(x: Array) -> float:
+        return 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 8)
+
+    plain, enlarged, reduced = row_sums(terms, rows, axis)
+    large, small = jnp.isinf(plain), plain < 1 / stretch(plain)
+    root = jnp.sqrt(jnp.where(large, reduced, jnp.where(small, enlarged, plain)))
+    return jnp.where(large, root * stretch(root), jnp.where(small, root / stretch(root), root))
+
+
+@jax.custom_jvp
+def length(x: Array) -> Array:
+    """The 2-norm over the last axis, safe from overflow, with derivative zero at zero."""
+    return norm(lambda block: block, x, x.ndim - 1)
+
+
+@length.defjvp
+def _length_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    size = length(x)
+    direction = x / jnp.where(size > 0, size, 1)[..., None].astype(x.dtype)
+    return size, jnp.real(jnp.conj(direction) * dx).sum(-1)

@@ -1,0 +1,87 @@
+"""A covariance in the role of noise: rows become uncorrelated rows with weights."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxest.covariance import Covariance, Dense, Diagonal, Factor, Isotropic, Precision
+from jaxest.kernels.dense import as_diagonal, finite, hermitian, real_diagonal, solve_lower
+from jaxest.kernels.roots import definite_root
+from jaxest.kernels.types import Rows, Status, flag, used
+
+
+class Whitened(NamedTuple):
+    """Rows whose noise has covariance variance · diag(1 / weights)."""
+
+    rows: Rows
+    variance: Array | None = None  # None is 1
+    logdet: Array | float = 0.0  # of the covariance that the whitening removed
+    constant: Array | None = None  # what a column of ones became, if it changed
+
+
+def variance_status(variance: Array, valid: Array) -> Array:
+    return jnp.maximum(
+        flag(~jnp.isfinite(variance), Status.NONFINITE),
+        flag(~valid & ~jnp.isnan(variance), Status.INVALID_COVARIANCE),
+    )
+
+
+def whiten(rows: Rows, noise: Covariance | None) -> Whitened:
+    real = jnp.finfo(rows.y.dtype).dtype
+    if noise is None:
+        return Whitened(rows)
+    if isinstance(noise, Isotropic):
+        return Whitened(rows, jnp.asarray(noise.var, real))
+    if isinstance(noise, Diagonal):
+        var = jnp.asarray(noise.var, real)
+        # A variance that is not positive becomes a negative weight, which the kernels report.
+        otherwise = jnp.where(jnp.isnan(var), jnp.nan, -1).astype(real)
+        weights = jnp.where(var > 0, 1 / jnp.where(var > 0, var, 1), otherwise)
+        return Whitened(rows._replace(weights=weights))
+    T, status = _marginal_root(noise, rows.mask)
+    T = T.astype(jnp.result_type(T, real))
+    logdet = 2 * jnp.log(real_diagonal(T)).sum(-1)
+    return decorrelate(rows, lambda columns: solve_lower(T, columns), logdet, status)
+
+
+def decorrelate(
+    rows: Rows, transform: Callable[[Array], Array], logdet: Array, status: Array
+) -> Whitened:
+    """Apply a whitening `transform` of (..., n, k) arrays, which maps excluded rows to zeros."""
+
+    def apply(columns: Array) -> Array:
+        columns = used(None if rows.mask is None else rows.mask[..., None], columns)
+        # NaN stays out of the transform, where it would reach the gradient of shared noise.
+        whitened = transform(finite(columns)).astype(rows.y.dtype)
+        return jnp.where(jnp.isfinite(columns), whitened, jnp.nan)
+
+    ones = jnp.ones((1,) * (rows.y.ndim - 1) + (rows.y.shape[-1], 1), rows.y.dtype)
+    whitened = Rows(apply(rows.X), apply(rows.y[..., None])[..., 0], mask=rows.mask, status=status)
+    return Whitened(
+        whitened, None, logdet.astype(jnp.finfo(rows.y.dtype).dtype), apply(ones)[..., 0]
+    )
+
+
+def _marginal_root(noise: Covariance, mask: Array | None) -> tuple[Array, Array]:
+    """The Cholesky factor of the kept rows' covariance, with the identity on the other rows."""
+    if isinstance(noise, Dense):
+        matrix = jnp.asarray(noise.matrix)
+        if mask is not None:
+            identity = jnp.eye(mask.shape[-1], dtype=matrix.dtype)
+            matrix = jnp.where(mask[..., None] & mask[..., None, :], matrix, identity)
+        return definite_root(matrix)
+
+    if isinstance(noise, Precision):
+        lower, status = definite_root(jnp.asarray(noise.matrix))
+        factor = hermitian(solve_lower(lower, jnp.eye(lower.shape[-1], dtype=lower.dtype)))
+    else:
+        assert isinstance(noise, Factor)
+        factor, status = jnp.asarray(noise.L), jnp.int8(0)
+    if mask is not None:
+        kept = jnp.where(mask[..., None], factor, 0)
+        others = jnp.broadcast_to(as_diagonal(~mask), kept.shape[:-1] + mask.shape[-1:])
+        factor = jnp.concatenate([kept, others.astype(kept.dtype)], axis=-1)
+    T, factor_status = definite_root(None, factor)
+    return T, jnp.maximum(status, factor_status)

@@ -12,7 +12,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int
 from jaxest import failures
 from jaxest.host.arrays import as_array, is_jax
 from jaxest.host.dispatch import run
-from jaxest.kernels.dense import finite, hermitian, matmul, matvec
+from jaxest.kernels.dense import finite, hermitian
+from jaxest.kernels.product import matmul, matvec
+from jaxest.kernels.sums import trailing
 from jaxest.kernels.types import Status, has_estimate
 from jaxest.uncertainty import Uncertainty
 
@@ -199,7 +201,7 @@ class Fit:
 
 
 def _or_nan(value: Array, valid: Array) -> Array:
-    return jnp.where(valid[(..., *[None] * (value.ndim - valid.ndim))], value, jnp.nan)
+    return jnp.where(trailing(valid, value), value, jnp.nan)
 
 
 def _scale(fit: Fit) -> Array:

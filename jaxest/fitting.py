@@ -9,10 +9,9 @@ from jax import Array
 from jaxest import wide
 from jaxest.covariance import Precision
 from jaxest.fit import Fit
-from jaxest.kernels.dense import finite
 from jaxest.kernels.solve import solve
-from jaxest.kernels.sums import abs2, norm, row_sums
-from jaxest.kernels.types import Rows, Solution, Status, has_estimate, used, weighted
+from jaxest.kernels.spread import spread
+from jaxest.kernels.types import Rows, Solution, Status, has_estimate
 from jaxest.noise import Whitened, variance_status, whiten
 from jaxest.prior import relative_to, standardise
 from jaxest.problem import Options, Problem, in_precision, rows_of
@@ -30,9 +29,9 @@ def least_squares(problem: Problem, options: Options, estimate_scale: bool) -> F
         status = jnp.maximum(status, variance_status(variance, variance > 0))
     live = has_estimate(status)
 
-    spread = _spread(whitened, live)
+    total = spread(whitened.rows, whitened.constant)
     explained = (
-        1 - (jnp.where(live, solution.residual_norm, 0) / jnp.where(spread > 0, spread, 1)) ** 2
+        1 - (jnp.where(live, solution.residual_norm, 0) / jnp.where(total > 0, total, 1)) ** 2
     )
     residual_norm = jnp.broadcast_to(solution.residual_norm, status.shape)
     return _fit(
@@ -42,7 +41,7 @@ def least_squares(problem: Problem, options: Options, estimate_scale: bool) -> F
         options,
         _scale=scale,
         _residual_norm=residual_norm if estimate_scale else None,
-        _r2=jnp.where(live & (spread > 0), explained, jnp.nan),
+        _r2=jnp.where(live & (total > 0), explained, jnp.nan),
     )
 
 
@@ -124,33 +123,8 @@ def _fit(
     )
 
 
-def _usable_weights(rows: Rows) -> Array | None:
-    w = rows.weight(rows.y.dtype)
-    return None if w is None else jnp.where((w > 0) & jnp.isfinite(w), w, 0)
-
-
 def _log_weights(rows: Rows) -> Array | float:
-    w = _usable_weights(rows)
-    return 0.0 if w is None or rows.weights is None else jnp.log(jnp.where(w > 0, w, 1)).sum(-1)
-
-
-def _spread(whitened: Whitened, live: Array) -> Array:
-    """The norm of the whitened y about its weighted mean."""
-    axis = live.ndim
-    columns = whitened.rows._replace(X=whitened.constant, exact=None, status=None)
-
-    def sums(rows: Rows) -> list[Array]:
-        w, one = _usable_weights(rows), jnp.ones((), rows.y.dtype) if rows.X is None else rows.X
-        return [weighted(w, jnp.conj(one) * used(w, finite(rows.y))), weighted(w, abs2(one))]
-
-    moment, total = row_sums(sums, columns, axis)
-    mean = (moment / jnp.where(total > 0, total, 1))[..., None, None]
-
-    def deviations(rows: Rows) -> Array:
-        w, deviation = (
-            _usable_weights(rows),
-            finite(rows.y) - mean * (1 if rows.X is None else rows.X),
-        )
-        return deviation if w is None else jnp.sqrt(jnp.where(w > 0, w, 1)) * used(w, deviation)
-
-    return norm(deviations, columns, axis)
+    if rows.weights is None:
+        return 0.0
+    w = rows.weights if rows.mask is None else jnp.where(rows.mask, rows.weights, 0)
+    return jnp.log(jnp.where((w > 0) & jnp.isfinite(w), w, 1)).sum(-1)

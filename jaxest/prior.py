@@ -6,15 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxest.covariance import Covariance, Dense, Diagonal, Factor, Isotropic, Precision
-from jaxest.kernels.dense import (
-    as_diagonal,
-    finite,
-    hermitian,
-    hermitian_part,
-    matmul,
-    real_diagonal,
-)
+from jaxest.kernels.dense import as_diagonal, finite, hermitian, hermitian_part, real_diagonal
+from jaxest.kernels.product import matmul
 from jaxest.kernels.roots import semidefinite_root
+from jaxest.kernels.sums import trailing
 from jaxest.kernels.types import Prior, Status, flag
 from jaxest.noise import variance_status
 
@@ -46,7 +41,7 @@ def relative_to(prior: Prior, variance: Array) -> Prior:
     """The prior that gives the same estimate at unit noise as this one does at that variance."""
 
     def times(a: Array | None, factor: Array) -> Array | None:
-        return None if a is None else a * factor[(..., *[None] * (a.ndim - factor.ndim))]
+        return None if a is None else a * trailing(factor, a)
 
     sd = jnp.sqrt(lax.stop_gradient(variance))
     columns = jnp.where(prior.flat, 1, 1 / sd[..., None])

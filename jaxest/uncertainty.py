@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import register_dataclass
 
-from jaxest.kernels.dense import finite, hermitian, inner, matmul, real_diagonal
+from jaxest.kernels.dense import finite, hermitian, inner, real_diagonal
+from jaxest.kernels.product import matmul
 from jaxest.kernels.sums import length
 
 

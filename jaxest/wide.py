@@ -15,12 +15,11 @@ from jaxest.kernels.dense import (
     finite,
     hermitian,
     inner,
-    matmul,
-    matvec,
     real_diagonal,
     solve_lower,
     with_value,
 )
+from jaxest.kernels.product import matmul, matvec
 from jaxest.kernels.roots import definite_root
 from jaxest.kernels.solve import solve as solve_narrow
 from jaxest.kernels.sums import abs2, length

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxest.kernels.batches import batch_shape
-from jaxest.kernels.primitive import standard_promotion
+from jaxest.kernels.primitive import library_settings
 
 CPU_CHUNK_BYTES = 4 << 20  # copies of this size stay in the cache, and reuse their memory
 ACCELERATOR_CHUNK_BYTES = 256 << 20
@@ -51,7 +51,7 @@ def _compiled(function: Any, tree: Any, counts: tuple[int, ...], static: Any, *l
         jax.lax.expand_dims(leaf, range(max(counts) - count))
         for leaf, count in zip(leaves, counts, strict=True)
     ]
-    with standard_promotion(), jax.default_matmul_precision("highest"):
+    with library_settings():
         return function(*tree.unflatten(aligned), *static)
 
 

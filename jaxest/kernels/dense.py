@@ -3,8 +3,6 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-FUSED = 16  # up to this length, a product that fuses with its neighbours beats a library call
-
 
 def hermitian(a: Array) -> Array:
     return jnp.conj(a.mT)
@@ -34,17 +32,6 @@ def finite(a: Array) -> Array:
 def with_value(value: Array, expression: Array) -> Array:
     """`value`, with the derivatives of a less accurate `expression` for it."""
     return lax.stop_gradient(value) + (expression - lax.stop_gradient(expression))
-
-
-def matmul(a: Array, b: Array) -> Array:
-    return jnp.einsum("...ij,...jk->...ik", a, b, precision="highest")
-
-
-def matvec(a: Array, v: Array) -> Array:
-    shared = any(i < j for i, j in zip(a.shape[:-2], v.shape[:-1], strict=True))
-    if shared or min(a.shape[-2:]) > FUSED:
-        return jnp.einsum("...ij,...j->...i", a, v, precision="highest")
-    return (a * v[..., None, :]).sum(-1)
 
 
 def inner(a: Array, b: Array) -> Array:

@@ -22,14 +22,13 @@ from jaxest.kernels.dense import (
     finite,
     hermitian,
     inner,
-    matmul,
-    matvec,
     real_diagonal,
     solve_lower,
     upper_half,
     with_value,
 )
-from jaxest.kernels.sums import abs2, length
+from jaxest.kernels.product import matmul, matvec
+from jaxest.kernels.sums import abs2, length, trailing
 from jaxest.kernels.types import Prior, Rows, Solution, has_estimate, used, weighted
 
 PERFECT_FIT = 8  # residuals below this many ε of the terms that formed them are rounding
@@ -200,7 +199,7 @@ def tangents(
 
     def masked(tangent: Array | None, live: Array) -> Array | None:
         return _linear(
-            lambda d: jnp.where(live[(..., *[None] * (d.ndim - live.ndim))], d, 0), tangent
+            lambda d: jnp.where(trailing(live, d), d, 0), tangent
         )
 
     design_live = ~jnp.isnan(solution.cond)

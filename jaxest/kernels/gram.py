@@ -3,17 +3,20 @@
 Rows come batch-first, as users hold them. Everything small is batch-last.
 """
 
+import functools
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.kernels import small
-from jaxest.kernels.sums import abs2, row_sums
+from jaxest.kernels.sums import abs2, row_sums, total, trailing
 from jaxest.kernels.types import Rows, used, weighted
 
-FUSED = 10  # up to this many columns, one loop over the rows beats a batched matrix product
+FUSED = 16  # up to this many columns, loops over the rows beat a batched matrix product
+ONE_LOOP = 9  # up to this many, one loop forms every sum
+TILE = 5  # past that, each loop pairs two groups of columns, so that its sums stay in registers
 
 
 class Moments(NamedTuple):
@@ -31,42 +34,42 @@ def moments(
     triangular: bool = False,
 ) -> Moments:
     """The moments of the design X @ basis and the response y − X @ centre."""
-    if rows.X.shape[-1] > FUSED:
-        return _by_matmul(rows, dtype, centre, basis)
     p = rows.X.shape[-1]
-    pairs = [(i, j) for i in range(p) for j in range(i, p + 1)]
+    if p > (FUSED if basis is None else ONE_LOOP):
+        return _by_matmul(rows, dtype, centre, basis)
 
-    def terms(block: Rows) -> list[Array]:
+    def terms(pairs: list[tuple[int, int]], block: Rows) -> list[Array]:
         columns, y = _columns(block, dtype, centre)
         if basis is not None:
+            mixed = [range(j + 1 if triangular else p) for j in range(p)]
             columns = [
-                small.total(
-                    columns[i] * basis[i, j, :, None, None]
-                    for i in range(j + 1 if triangular else p)
-                )
-                for j in range(p)
+                total(columns[i] * trailing(basis[i, j], y) for i in mixed[j]) for j in range(p)
             ]
         w = block.weight(dtype)
         columns = [used(w, column) for column in (*columns, y)]
         left = [jnp.conj(weighted(w, column)) for column in columns]
-        squares = [_real_product(a, b) for a, b in zip(left, columns, strict=True)]
-        products = [squares[i] if i == j else left[i] * columns[j] for i, j in pairs]
-        return [*products, squares[p], *_census(w)]
+        products = [
+            (_real_product if i == j else jnp.multiply)(left[i], columns[j]) for i, j in pairs
+        ]
+        return products + (_census(w) if (p, p) in pairs else [])
 
-    sums = row_sums(terms, rows._replace(status=None), axis=1)
-    entry = dict(zip(pairs, sums, strict=False))
-    # The factorisation reads only the upper triangle, but a prior's basis mixes in the lower one.
-    system = jnp.concatenate(
-        [entry[i, j] if i <= j else jnp.conj(entry[j, i]) for i in range(p) for j in range(p + 1)]
-    )
-    return _with_counts(system.reshape(p, p + 1, -1), sums[len(pairs) :], rows)
+    entry, groups = {}, np.array_split(range(p + 1), 1 if p <= ONE_LOOP else -(-(p + 1) // TILE))
+    for first, second in itertools.combinations_with_replacement(groups, 2):
+        pairs = [(i, j) for i in first.tolist() for j in second.tolist() if i <= j]
+        sums = row_sums(functools.partial(terms, pairs), rows._replace(status=None), axis=1)
+        entry |= dict(zip(pairs, sums, strict=False))
+    entries = [
+        entry[i, j] if i <= j else jnp.conj(entry[j, i]) for i in range(p) for j in range(p + 1)
+    ]
+    system = jnp.concatenate(jnp.broadcast_arrays(*entries)).reshape(p, p + 1, -1)
+    return _with_counts(system, sums[len(pairs) - 1 :], rows)
 
 
 def _columns(block: Rows, dtype: jnp.dtype, centre: Array | None) -> tuple[list[Array], Array]:
-    X, y = block.X.astype(dtype), block.y.astype(dtype)
-    columns = [X[..., j] for j in range(X.shape[-1])]
+    columns = [block.X[..., j].astype(dtype) for j in range(block.X.shape[-1])]
+    y = block.y.astype(dtype)
     if centre is not None:
-        y -= small.total(column * centre[j, :, None, None] for j, column in enumerate(columns))
+        y -= total(column * trailing(centre[j], y) for j, column in enumerate(columns))
     return columns, y
 
 
@@ -75,21 +78,17 @@ def _real_product(a: Array, b: Array) -> Array:
 
 
 def _census(w: Array | None) -> list[Array]:
-    return [] if w is None else [(w != 0).astype(w.dtype), (w < 0).astype(w.dtype)]
+    """The terms of the number of rows in use, which is NaN if a weight is negative."""
+    return [] if w is None else [jnp.where(w < 0, jnp.nan, (w != 0).astype(w.dtype))]
 
 
 def _with_counts(system: Array, sums: list[Array], rows: Rows) -> Moments:
-    energy, *census = sums
-    nobs, negative = census or (jnp.full(1, rows.y.shape[-1]), jnp.zeros(1))
-    return Moments(system, energy, nobs, negative > 0)
+    energy, nobs, *_ = *sums, jnp.full(1, rows.y.shape[-1], sums[0].dtype)
+    return Moments(system, energy, jnp.nan_to_num(nobs), jnp.isnan(nobs))
 
 
 def _energy_and_census(y: Array, w: Array | None) -> list[Array]:
-    def terms(block: tuple[Array, Array | None]) -> list[Array]:
-        y, w = block
-        return [weighted(w, abs2(used(w, y))), *_census(w)]
-
-    return row_sums(terms, (y, w), axis=1)
+    return [term.sum(-1) for term in (weighted(w, abs2(used(w, y))), *_census(w))]
 
 
 def _centred(X: Array, y: Array, centre: Array | None) -> Array:
@@ -106,9 +105,9 @@ def _by_matmul(rows: Rows, dtype: jnp.dtype, centre: Array | None, basis: Array 
     column_w = None if w is None else w[..., None]
     X = used(column_w, X)
     left = jnp.conj(weighted(column_w, X))
-    gram, moment = jnp.einsum("bni,bnj->ijb", left, X), jnp.einsum("bni,bn->ib", left, used(w, y))
-    gram = jnp.broadcast_to(gram, gram.shape[:2] + moment.shape[-1:])
-    system = jnp.concatenate([gram, moment[:, None]], axis=1)
+    gram, moment = left.mT @ X, used(w, y)[:, None] @ left
+    gram = jnp.broadcast_to(gram, moment.shape[:1] + gram.shape[1:])
+    system = jnp.moveaxis(jnp.concatenate([gram, moment.mT], axis=2), 0, -1)
     return _with_counts(system, _energy_and_census(y, w), rows)
 
 
@@ -116,8 +115,7 @@ class SharedDesign(NamedTuple):
     """One design X = QR, prepared so that each chunk's Gram matrices are one matrix product."""
 
     Q: Array  # (n, p), with zeros in place of rows that are not finite
-    root: Array  # R, as (p, p, 1)
-    inverse: Array  # R⁻¹, likewise
+    triangles: tuple[Array, Array] | None  # R and R⁻¹, as (p, p, 1), unless Q is X
     products: Array  # (p(p + 1)/2 + p, n): of the pairs of columns of Q, then |X|²
     finite: Array  # (n,)
 
@@ -127,17 +125,18 @@ def share(X: Array, orthogonalise: bool) -> SharedDesign:
     n, p = X.shape
     finite = jnp.isfinite(X).all(-1)
     Q = X = jnp.where(finite[:, None], X, 0)
-    root = inverse = jnp.eye(p, dtype=X.dtype)
-    if orthogonalise and n >= p:
-        R = jnp.linalg.qr(X, mode="r")
-        root = jnp.where((abs(jnp.diag(R)) > 0).all(), R, root)
+    triangles = None
+    if orthogonalise:
+        root, identity = jnp.linalg.qr(X, mode="r"), jnp.eye(p, dtype=X.dtype)
+        root = jnp.where((abs(jnp.diag(root)) > 0).all(), root, identity)
         # Substitution perturbs each row by its own size, so any subset of the rows stays accurate.
         Q, inverse = jnp.split(
-            lax.linalg.triangular_solve(root, jnp.concatenate([X, inverse])), [n]
+            lax.linalg.triangular_solve(root, jnp.concatenate([X, identity])), [n]
         )
+        triangles = root[..., None], inverse[..., None]
     i, j = np.triu_indices(p)
     products = jnp.concatenate([jnp.conj(Q.T[i]) * Q.T[j], abs2(X.T).astype(X.dtype)])
-    return SharedDesign(Q, root[..., None], inverse[..., None], products, finite)
+    return SharedDesign(Q, triangles, products, finite)
 
 
 def shared_moments(design: SharedDesign, rows: Rows, centre: Array | None) -> tuple[Moments, Array]:
@@ -169,10 +168,6 @@ def residual_squares(rows: Rows, dtype: jnp.dtype, coef: Array) -> Array:
 
     def terms(block: Rows) -> list[Array]:
         w = block.weight(dtype)
-        # A second sum keeps XLA from handing the reduction to a library, which stores its input.
-        return [
-            weighted(w, abs2(used(w, _columns(block, dtype, coef)[1]))),
-            jnp.real(block.y).astype(coef.real.dtype),
-        ]
+        return [weighted(w, abs2(used(w, _columns(block, dtype, coef)[1])))]
 
     return row_sums(terms, rows._replace(status=None), axis=1)[0]

@@ -27,13 +27,14 @@ class Estimate(NamedTuple):
     """A chunk's solution so far, batch-last, in the coordinates z of its prior."""
 
     z: Array
-    inverse: Array  # of the root of z's precision
-    root: Array
-    logdet: Array
     misfit: Array
     cancelled: Array  # the size of the terms that misfit is the difference of
-    inflation: Array  # the sum of the variance inflation factors, about κ²
+    logdet: Array
+    inflation: Array  # about κ²: the sum of the variance inflation factors, or a bound on it
     accurate: Array
+
+
+Triangles = Callable[[], tuple[Array, Array]]  # builds the root of z's precision, and its inverse
 
 
 class Limits(NamedTuple):
@@ -59,7 +60,8 @@ def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
     total, (n, p), dtype = math.prod(batch), rows.X.shape[-2:], route.working_dtype(rows.X)
     shared = None
     if rows.X.size == n * p and total >= max(p, small.LANES) and n * p * p <= SHARED_PRODUCTS:
-        shared = gram.share(rows.X.astype(dtype).reshape(n, p), orthogonalise=prior is None)
+        orthogonalise = prior is None and dtype == rows.y.dtype and n >= p
+        shared = gram.share(rows.X.astype(dtype).reshape(n, p), orthogonalise)
 
     def chunk(start: Array, count: int) -> tuple[Solution, Array]:
         results = _first_two_rungs(
@@ -147,21 +149,31 @@ def _first_two_rungs(
     status = householder.faults(rows, prior, moments.nobs, moments.negative, nan)
 
     system, sizes = coordinates.posterior_system(moments.system, route)
-    estimate = _estimate(small.cholesky(system, route), moments.energy, sizes, limits)
-    if shared is not None and prior is None:
-        estimate = _change_basis(estimate, shared.root, shared.inverse, squares, limits, route)
+    estimate, triangles = _estimate(system, moments.energy, sizes, limits, route)
+    if shared is not None and shared.triangles is not None:
+        estimate, triangles = _change_basis(
+            estimate, triangles, sizes, shared.triangles, squares, limits, route
+        )
         sizes = squares
     usable = (status == Status.OK) & _in_range(moments, squares, sizes)
+    wanted = usable & ~estimate.accurate & (estimate.inflation < limits.two_passes)
+
+    def one_pass() -> tuple[Estimate, tuple[Array, Array]]:
+        return estimate, triangles()
+
+    def two_passes() -> tuple[Estimate, tuple[Array, Array]]:
+        better, composed = _refine(
+            estimate, triangles(), fetch(), coordinates, sizes, limits, route
+        )
+        return better._replace(accurate=better.accurate & (wanted | estimate.accurate)), composed()
 
     if limits.two_passes > limits.one_pass:
-        wanted = usable & ~estimate.accurate & (estimate.inflation < limits.two_passes)
-
-        def second_pass() -> Estimate:
-            better = _refine(estimate, fetch(), coordinates, sizes, limits, route)
-            return better._replace(accurate=better.accurate & (wanted | estimate.accurate))
-
         # The pass runs on the whole chunk, so a few problems are cheaper to leave to QR.
-        estimate = lax.cond(wanted.sum() * QR_COST > len(wanted), second_pass, lambda: estimate)
+        estimate, (root, inverse) = lax.cond(
+            wanted.sum() * QR_COST > len(wanted), two_passes, one_pass
+        )
+    else:
+        estimate, (root, inverse) = one_pass()
 
     solved = usable & estimate.accurate
     coef, penalty = coordinates.coef(estimate.z, route), coordinates.penalty(estimate.z)
@@ -178,10 +190,12 @@ def _first_two_rungs(
         residual_norm=jnp.sqrt(rss),
         misfit=rss + penalty,
         status=status,
-        factor=jnp.moveaxis(coordinates.columns(estimate.inverse, route), -1, 0),
-        root=jnp.moveaxis(estimate.root, -1, 0),
+        factor=jnp.moveaxis(coordinates.columns(inverse, route), -1, 0),
+        root=jnp.moveaxis(root, -1, 0),
         logdet=estimate.logdet,
-        cond=householder.condition(estimate.inflation, p),
+        cond=householder.condition(
+            small.column_sum(sizes * small.column_sum(abs2(inverse).swapaxes(0, 1))), p
+        ),
         rank=jnp.full(1, p),
         nobs=moments.nobs,
     )
@@ -205,53 +219,68 @@ def _in_range(moments: gram.Moments, squares: Array, sizes: Array) -> Array:
     )
 
 
-def _estimate(factored: small.Cholesky, energy: Array, sizes: Array, limits: Limits) -> Estimate:
+def _estimate(
+    system: Array, energy: Array, sizes: Array, limits: Limits, route: Route
+) -> tuple[Estimate, Triangles]:
+    factored = small.cholesky(system, route)
     inflation = small.column_sum(sizes * factored.variances)
-    return Estimate(
+    estimate = Estimate(
         z=factored.solution,
-        inverse=factored.inverse,
-        root=factored.root,
-        logdet=factored.logdet,
         misfit=energy - factored.explained,
         cancelled=energy + small.column_sum(sizes * abs2(factored.solution)),
+        logdet=factored.logdet,
         inflation=inflation,
         accurate=inflation < limits.one_pass,
     )
+    return estimate, factored.triangles
 
 
 def _change_basis(
-    inner: Estimate, root: Array, inverse: Array, sizes: Array, limits: Limits, route: Route
-) -> Estimate:
-    """Express an estimate for the columns X @ inverse in the columns X."""
-    composed = small.product(inverse, inner.inverse, route)
-    inflation = small.column_sum(sizes * small.column_sum(abs2(composed).swapaxes(0, 1)))
-    return inner._replace(
+    inner: Estimate,
+    triangles: Triangles,
+    inner_sizes: Array,
+    outer: tuple[Array, Array],
+    sizes: Array,
+    limits: Limits,
+    route: Route,
+) -> tuple[Estimate, Triangles]:
+    """Express an estimate for the columns XR⁻¹ in the columns X, given `outer` = R, R⁻¹."""
+    root, inverse = outer
+
+    def composed() -> tuple[Array, Array]:
+        inner_root, inner_inverse = triangles()
+        return small.product(inner_root, root, route), small.product(inverse, inner_inverse, route)
+
+    stretch = small.apply(abs2(inverse).swapaxes(0, 1), sizes, route) / inner_sizes
+    inflation = small.column_sum(stretch) * (inner.inflation - (len(root) - 1))
+    estimate = inner._replace(
         z=small.apply(inverse, inner.z, route),
-        inverse=composed,
-        root=small.product(inner.root, root, route),
         logdet=inner.logdet + 2 * small.column_sum(jnp.log(abs(small.diagonal(root)))),
         inflation=inflation,
         accurate=inner.accurate & (inflation < limits.two_passes),
     )
+    return estimate, composed
 
 
 def _refine(
     first: Estimate,
+    outer: tuple[Array, Array],
     rows: Rows,
     coordinates: Coordinates,
     sizes: Array,
     limits: Limits,
     route: Route,
-) -> Estimate:
-    """CholeskyQR2: solve again for the residual, on the columns that `first` makes orthogonal."""
-    triangular = coordinates.basis is None or coordinates.basis.ndim == 2
-    centre, basis = coordinates.coef(first.z, route), coordinates.columns(first.inverse, route)
+) -> tuple[Estimate, Triangles]:
+    """CholeskyQR2: solve again for the residual, on the columns that `outer` makes orthogonal."""
+    inverse, triangular = outer[1], coordinates.basis is None or coordinates.basis.ndim == 2
+    centre, basis = coordinates.coef(first.z, route), coordinates.columns(inverse, route)
     system, energy, _, _ = gram.moments(rows, first.z.dtype, centre, basis, triangular)
     if coordinates.penalised is not None:
-        prior_rows = jnp.concatenate([first.inverse, -first.z[:, None]], axis=1)
+        prior_rows = jnp.concatenate([inverse, -first.z[:, None]], axis=1)
         prior_rows *= coordinates.penalised[:, None]
         system += small.product(small.adjoint(prior_rows[:, :-1]), prior_rows, route)
         energy += coordinates.penalty(first.z)
-    inner = _estimate(small.cholesky(system, route), energy, small.diagonal(system), limits)
-    step = _change_basis(inner, first.root, first.inverse, sizes, limits, route)
-    return step._replace(z=first.z + step.z)
+    inner_sizes = small.diagonal(system)
+    inner, triangles = _estimate(system, energy, inner_sizes, limits, route)
+    step, composed = _change_basis(inner, triangles, inner_sizes, outer, sizes, limits, route)
+    return step._replace(z=first.z + step.z), composed

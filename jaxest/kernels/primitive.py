@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -18,97 +19,97 @@ from jaxest.kernels import route
 
 
 @contextlib.contextmanager
-def standard_promotion() -> Iterator[None]:
-    """Shield the library's own arithmetic from a caller's strict promotion rules."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+def library_settings() -> Iterator[None]:
+    """Shield the library's arithmetic from a caller's strict promotion, and from TF32."""
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision("highest"),
+    ):
         yield
 
 
-def batched_primitive(
-    name: str,
-    implementation: Callable[[Any, int, route.Route], Any],
-    result_shapes: Callable[[Any, int], Any],
-    tangents: Callable[[Any, Any, Any], Any] | None = None,
-) -> Callable[[Any, int], Any]:
-    """Return `f(operands, ndim)`, for a pytree of arrays with `ndim` broadcasting batch axes.
+class BatchedPrimitive:
+    """Called as `f(operands, ndim)`, on a pytree of arrays with `ndim` broadcasting batch axes.
 
-    `tangents(operands, d_operands, result)` is the derivative rule, with None for a zero tangent
-    on both sides. Without it the result counts as a constant.
+    `implementation(operands, ndim, route)` computes the result, whose shapes and dtypes
+    `shapes(operands, ndim)` states. `tangents(operands, d_operands, result)` is the derivative,
+    with None for a zero tangent on both sides. Without it, the result counts as a constant.
     """
-    primitive = Primitive(name)
-    primitive.multiple_results = True
 
-    def call(operands: Any, ndim: int) -> Any:
+    def __init__(
+        self,
+        name: str,
+        implementation: Callable[[Any, int, route.Route], Any],
+        shapes: Callable[[Any, int], Any],
+        tangents: Callable[[Any, Any, Any], Any] | None = None,
+    ) -> None:
+        self.implementation, self.shapes, self.tangents = implementation, shapes, tangents
+        self.primitive = primitive = Primitive(name)
+        self._compiled = jax.jit(primitive.bind, static_argnames=("tree", "ndim"))
+        primitive.multiple_results = True
+        primitive.def_impl(self._run)
+        primitive.def_abstract_eval(self._abstract)
+        mlir.register_lowering(primitive, functools.partial(self._lower, False))
+        mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cpu")
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+
+    def __call__(self, operands: Any, ndim: int) -> Any:
         leaves, tree = jax.tree.flatten(operands)
-        results = primitive.bind(*leaves, tree=tree, ndim=ndim)
-        return jax.tree.structure(result_shapes(operands, ndim)).unflatten(results)
+        results = self.primitive.bind(*leaves, tree=tree, ndim=ndim)
+        return jax.tree.structure(self.shapes(operands, ndim)).unflatten(results)
 
-    def shapes(leaves: Any, tree: Any, ndim: int) -> list[jax.ShapeDtypeStruct]:
-        return jax.tree.leaves(result_shapes(tree.unflatten(leaves), ndim))
+    def _flat_shapes(self, leaves: Any, tree: Any, ndim: int) -> list[jax.ShapeDtypeStruct]:
+        return jax.tree.leaves(self.shapes(tree.unflatten(leaves), ndim))
 
-    @primitive.def_impl
-    def run(*leaves: jax.Array, **params: Any) -> Any:
+    def _run(self, *leaves: Array, **params: Any) -> Any:
         with jax.disable_jit(False):
-            return compiled(*leaves, **params)
+            return self._compiled(*leaves, **params)
 
-    @functools.partial(jax.jit, static_argnames=("tree", "ndim"))
-    def compiled(*leaves: jax.Array, tree: Any, ndim: int) -> Any:
-        return primitive.bind(*leaves, tree=tree, ndim=ndim)
+    def _abstract(self, *avals: Any, tree: Any, ndim: int) -> list[Any]:
+        return [
+            jax.core.ShapedArray(s.shape, s.dtype) for s in self._flat_shapes(avals, tree, ndim)
+        ]
 
-    @primitive.def_abstract_eval
-    def abstract(*avals: Any, tree: Any, ndim: int) -> list[Any]:
-        return [jax.core.ShapedArray(s.shape, s.dtype) for s in shapes(avals, tree, ndim)]
-
-    def lower(on_cpu: bool, context: Any, *values: Any, tree: Any, ndim: int) -> Any:
-        def flat(*leaves: jax.Array) -> list[jax.Array]:
-            expected = shapes(leaves, tree, ndim)
+    def _lower(self, on_cpu: bool, context: Any, *values: Any, tree: Any, ndim: int) -> Any:
+        def flat(*leaves: Array) -> list[Array]:
             if any(0 in leaf.shape[:ndim] for leaf in leaves):
-                return [jnp.zeros(s.shape, s.dtype) for s in expected]
+                return [jnp.zeros(s.shape, s.dtype) for s in self._flat_shapes(leaves, tree, ndim)]
             chosen = route.CPU if on_cpu else route.ACCELERATOR
-            return jax.tree.leaves(implementation(tree.unflatten(leaves), ndim, chosen))
+            return jax.tree.leaves(self.implementation(tree.unflatten(leaves), ndim, chosen))
 
-        with (
-            jax.enable_x64(True),
-            jax.default_matmul_precision("highest"),
-            jax.disable_jit(False),
-            standard_promotion(),
-        ):
+        with jax.enable_x64(True), jax.disable_jit(False), library_settings():
             return mlir.lower_fun(flat, multiple_results=True)(context, *values)
 
-    def batch(leaves: Any, axes: Any, *, tree: Any, ndim: int) -> tuple[list[Any], list[Any]]:
+    def _batch(self, leaves: Any, axes: Any, *, tree: Any, ndim: int) -> tuple[Any, Any]:
         pairs = list(zip(leaves, axes, strict=True))
         size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
         moved = [
             leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs
         ]
-        results = primitive.bind(*moved, tree=tree, ndim=ndim + 1)
+        results = self.primitive.bind(*moved, tree=tree, ndim=ndim + 1)
         slices = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in moved]
         # A larger batch may share results that each slice of it held per problem.
         results = [
             jnp.broadcast_to(result, result.shape[:1] + s.shape)
-            for result, s in zip(results, shapes(slices, tree, ndim), strict=True)
+            for result, s in zip(results, self._flat_shapes(slices, tree, ndim), strict=True)
         ]
         return (
             [result if len(result) == size else result[0] for result in results],
             [0 if len(result) == size else None for result in results],
         )
 
-    def jvp(leaves: Any, d_leaves: Any, *, tree: Any, ndim: int) -> tuple[list[Any], list[Any]]:
+    def _jvp(self, leaves: Any, d_leaves: Any, *, tree: Any, ndim: int) -> tuple[Any, Any]:
         operands = tree.unflatten(leaves)
-        result = call(operands, ndim)
+        result = self(operands, ndim)
         results, structure = jax.tree.flatten(result)
         d_results = [None] * len(results)
-        if tangents is not None:
+        if self.tangents is not None:
             d_operands = tree.unflatten([None if type(d) is ad.Zero else d for d in d_leaves])
-            with standard_promotion():
-                d_results = structure.flatten_up_to(tangents(operands, d_operands, result))
+            with library_settings():
+                d_results = structure.flatten_up_to(self.tangents(operands, d_operands, result))
         return results, [
             ad.Zero(jax.typeof(r).to_tangent_aval()) if d is None else jnp.broadcast_to(d, r.shape)
             for r, d in zip(results, d_results, strict=True)
         ]
-
-    mlir.register_lowering(primitive, functools.partial(lower, False))
-    mlir.register_lowering(primitive, functools.partial(lower, True), platform="cpu")
-    batching.primitive_batchers[primitive] = batch
-    ad.primitive_jvps[primitive] = jvp
-    return call

@@ -12,12 +12,12 @@ from jaxest.kernels.dense import (
     finite,
     hermitian,
     hermitian_part,
-    matmul,
     real_diagonal,
     solve_lower,
     upper_half,
 )
-from jaxest.kernels.primitive import batched_primitive
+from jaxest.kernels.primitive import BatchedPrimitive
+from jaxest.kernels.product import matmul
 from jaxest.kernels.route import Route
 from jaxest.kernels.sums import abs2, length
 from jaxest.kernels.types import Status, flag
@@ -163,7 +163,7 @@ def _semidefinite_shapes(matrix: Any, ndim: int) -> Any:
     return Semidefinite(square, square, square, null, status)
 
 
-_definite_root = batched_primitive(
+_definite_root = BatchedPrimitive(
     "jaxest_cholesky", _definite, _definite_shapes, _definite_tangents
 )
-_semidefinite_root = batched_primitive("jaxest_root", _semidefinite, _semidefinite_shapes)
+_semidefinite_root = BatchedPrimitive("jaxest_root", _semidefinite, _semidefinite_shapes)

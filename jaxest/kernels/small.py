@@ -1,22 +1,16 @@
 """Algebra on many small matrices, stored batch-last so that it vectorises over the problems."""
 
-import functools
-import operator
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxest.kernels.route import Route
-from jaxest.kernels.sums import abs2
+from jaxest.kernels.sums import abs2, total
 
 UNROLLED = 16  # past this order, library calls are as fast and compile sooner
 LANES = 16  # and so they are for fewer problems than this
-
-
-def total(terms: Iterable[Array]) -> Array:
-    return functools.reduce(operator.add, terms)
 
 
 def adjoint(a: Array) -> Array:
@@ -48,8 +42,7 @@ def apply(a: Array, v: Array, route: Route) -> Array:
 class Cholesky(NamedTuple):
     """The factorisation G = RᴴR, and the solution of Gz = g. NaN or inf unless G is definite."""
 
-    root: Array  # R
-    inverse: Array  # R⁻¹
+    triangles: Callable[[], tuple[Array, Array]]  # R and R⁻¹, which most callers never need
     solution: Array  # z
     variances: Array  # the diagonal of G⁻¹
     explained: Array  # gᴴz
@@ -93,11 +86,15 @@ def _unrolled(system: Array, route: Route) -> Cholesky:
     for _ in range(p):
         rows.append(route.apart(next_row, system, rows))
     solution, variances, explained = route.apart(solve, rows)
-    packed = route.apart(lambda rows: jnp.concatenate(rows).reshape(system.shape), rows)[:, :p]
-    i, j = (lax.broadcasted_iota(jnp.int32, packed.shape, axis) for axis in (0, 1))
+
+    def triangles() -> tuple[Array, Array]:
+        packed = route.apart(jnp.concatenate, rows).reshape(system.shape)[:, :p]
+        i, j = (lax.broadcasted_iota(jnp.int32, packed.shape, axis) for axis in (0, 1))
+        root = jnp.where(j > i, packed, jnp.where(j == i, 1 / jnp.real(packed), 0))
+        return root, adjoint(jnp.where(j <= i, packed, 0))
+
     return Cholesky(
-        root=jnp.where(j > i, packed, jnp.where(j == i, 1 / jnp.real(packed), 0)),
-        inverse=adjoint(jnp.where(j <= i, packed, 0)),
+        triangles=triangles,
         solution=solution,
         variances=variances,
         explained=explained,
@@ -112,8 +109,7 @@ def _by_library(system: Array) -> Cholesky:
     inverse = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
     projection = (inverse * moment[:, None]).sum(2)
     return Cholesky(
-        root=jnp.conj(lower).T,
-        inverse=jnp.conj(inverse).T,
+        triangles=lambda: (jnp.conj(lower).T, jnp.conj(inverse).T),
         solution=(jnp.conj(inverse) * projection[..., None]).sum(1).T,
         variances=abs2(inverse).sum(1).T,
         explained=abs2(projection).sum(1),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxest.kernels import derivatives, exact, ladder, projection
 from jaxest.kernels.batches import batch_shape
-from jaxest.kernels.primitive import batched_primitive
+from jaxest.kernels.primitive import BatchedPrimitive
 from jaxest.kernels.route import Route
 from jaxest.kernels.types import Prior, Rows, Solution
 
@@ -85,5 +85,5 @@ def _tangents(operands: Operands, d_operands: Operands, result: Result) -> Any:
     return derivatives.tangents(*operands, *d_operands, *result, exact_rows)
 
 
-_solve = batched_primitive("jaxest_solve", _implementation, _shapes, _tangents)
-_solve_exact_rows = batched_primitive("jaxest_exact_rows", _exact_rows, _exact_rows_shapes)
+_solve = BatchedPrimitive("jaxest_solve", _implementation, _shapes, _tangents)
+_solve_exact_rows = BatchedPrimitive("jaxest_exact_rows", _exact_rows, _exact_rows_shapes)

@@ -1,6 +1,8 @@
 """Sums over rows that read their input once."""
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,37 +17,44 @@ def abs2(x: Array) -> Array:
     return jnp.real(x) ** 2 + jnp.imag(x) ** 2 if jnp.iscomplexobj(x) else x * x
 
 
-@jax.custom_jvp
-def sum_together(terms: Sequence[Array]) -> list[Array]:
+def total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def trailing(value: Array, like: Array) -> Array:
+    """`value` with axes of length 1 appended, to line up with the leading axes of `like`."""
+    return lax.expand_dims(value, range(value.ndim, like.ndim))
+
+
+def _sum_together(terms: Sequence[Array]) -> list[Array]:
     """Sum each array over its last axis, in one loop that shares the work of forming them."""
-    zeros = [np.zeros((), term.dtype) for term in terms]
-    axis = terms[0].ndim - 1
+    if len(terms) == 1:
+        # XLA would store the terms of a lone sum and hand them to a library.
+        first, second = _sum_together([terms[0], terms[0] * 0])
+        return [first + second]
+    zeros, axis = [np.zeros((), term.dtype) for term in terms], terms[0].ndim - 1
     return lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (axis,))
 
 
-@sum_together.defjvp
-def _sum_together_jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-    return sum_together(*primals), [tangent.sum(-1) for tangent in tangents[0]]
-
-
 def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> list[Array]:
-    """Sum each of `terms(rows)` over the row axis, which `terms` sees as (blocks, block length).
+    """Sum each of `terms(rows)` over the row axis.
 
-    Blocks keep long sums accurate, and let one tall problem use every core.
+    `terms` sees a long row axis as two, (blocks, block length). Blocks keep long sums accurate,
+    and let one tall problem use every core.
     """
     n = jax.tree.leaves(rows)[0].shape[axis]
 
     def part(start: int, blocks: int, length: int) -> list[Array]:
         def cut(x: Array) -> Array:
             x = lax.slice_in_dim(x, start, start + blocks * length, axis=axis)
-            return x.reshape(*x.shape[:axis], blocks, length, *x.shape[axis + 1 :])
+            return x if blocks == 1 else x.reshape(*x.shape[:axis], blocks, length, *x.shape[axis + 1 :])
 
         values = terms(jax.tree.map(cut, rows))
         shape = np.broadcast_shapes(*{value.shape for value in values})
-        sums = sum_together([v if v.shape == shape else jnp.broadcast_to(v, shape) for v in values])
-        if blocks == 1:
-            return [lax.squeeze(s, (axis,)) for s in sums]
-        return list(jnp.stack(sums).sum(-1))
+        sums = _sum_together(
+            [v if v.shape == shape else jnp.broadcast_to(v, shape) for v in values]
+        )
+        return sums if blocks == 1 else list(jnp.stack(sums).sum(-1))
 
     if n <= 4 * BLOCK:
         return part(0, 1, n)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxest.kernels.sums import trailing
+
 
 class Status(enum.IntEnum):
     """The outcome of one problem. Where several apply, the highest is reported.
@@ -116,8 +118,7 @@ def finish(solution: Solution, dtype: jnp.dtype, status: Array, design_status: A
             return status
         if name in ("rank", "nobs"):
             return (value if name == "nobs" else jnp.where(live, value, 0)).astype(jnp.int32)
-        live = live.reshape(live.shape + (1,) * (value.ndim - live.ndim))
         value = value.astype(dtype if name in ("coef", "shift", "factor", "root") else real)
-        return jnp.where(live, value, jnp.nan)
+        return jnp.where(trailing(live, value), value, jnp.nan)
 
     return Solution(*(result(*member) for member in solution._asdict().items()))

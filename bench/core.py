@@ -1,0 +1,266 @@
+"""Suites for the estimators, against general-purpose solvers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxest
+from bench import peers
+from bench.data import CHECKED, Draw, reference, tolerance
+from bench.measure import Case, Contender, direct, jitted
+
+REAL = (np.float32, np.float64)
+
+
+def lse(X: Any, y: Any) -> Any:
+    return jaxest.lse(X, y).coef
+
+
+def ours(function: Callable[..., Any], *arrays: Any) -> Contender:
+    return Contender("jaxest", "jaxest", jitted(function, *arrays))
+
+
+def case(
+    inputs: tuple[np.ndarray, ...],
+    contenders: list[Contender],
+    expected: Any,
+    targets: dict[str, float],
+    note: str = "",
+    condition: float = 10,
+) -> Case:
+    """A case named after its inputs, which start with X and y."""
+    X, y, *_ = inputs
+    count, (n, p) = y.size // X.shape[-2], X.shape[-2:]
+    return Case(
+        f"{count}×{n}×{p} {X.dtype} {note}".strip(),
+        count,
+        contenders,
+        expected,
+        tolerance(X.dtype, condition),
+        targets,
+        sum(array.nbytes for array in inputs),
+        {"n": n, "p": p, "dtype": X.dtype.name},
+    )
+
+
+def against_all(
+    X: np.ndarray, y: np.ndarray, targets: dict[str, float], condition: float = 10
+) -> Case:
+    contenders = [ours(lse, X, y), *peers.stock(X, y, share=0.1), *peers.by_hand(X, y)]
+    return case((X, y), contenders, reference(X, y), targets, condition=condition)
+
+
+def _targets(cpu: dict[str, float], gpu: dict[str, float]) -> dict[str, float]:
+    return cpu if jax.default_backend() == "cpu" else gpu
+
+
+def small(draw: Draw) -> Iterator[Case]:
+    """A design per problem, p ≤ 8."""
+    targets = _targets({"stock": 5, "by hand": 2}, {"stock": 10, "by hand": 2, "cuBLAS": 2})
+    for shape in [draw.shape() for _ in range(2 * draw.cases)]:
+        for dtype in REAL:
+            yield against_all(*draw.problems(*shape, dtype), targets)
+
+
+def medium(draw: Draw) -> Iterator[Case]:
+    """A design per problem, p from 9 to 64."""
+    for _ in range(draw.cases):
+        p = draw.integer(9, 64)
+        shape = draw.shape((p, p), (3 * p, 1000))
+        for dtype in REAL:
+            targets = _targets({"stock": 4, "by hand": 1}, {"stock": 2, "cuBLAS": 2})
+            yield against_all(*draw.problems(*shape, dtype), targets)
+
+
+def calendar(draw: Draw) -> Iterator[Case]:
+    """An intercept and a calendar year among the columns."""
+    for count, n, p in [draw.shape((2, 8)) for _ in range(draw.cases)]:
+        for dtype in REAL:
+            X = draw.normal((count, n, p), dtype)
+            X[..., 0], X[..., 1] = 1, 2000 + 10 * X[..., 1]
+            yield against_all(X, draw.responses(X, count), {"stock": 5, "by hand": 1}, 4e5)
+
+
+def singular(draw: Draw) -> Iterator[Case]:
+    """One problem in a hundred has a repeated column."""
+    for shape in [draw.shape((2, 8)) for _ in range(draw.cases)]:
+        for dtype in REAL:
+            clean, y = draw.problems(*shape, dtype)
+            X, chosen = clean.copy(), draw.rng.random(len(y)) < 0.01
+            X[chosen, :, 0] = X[chosen, :, 1]
+            contenders = [ours(lse, X, y), Contender("clean batch", "clean", jitted(lse, clean, y))]
+            yield case((X, y), contenders, reference(X, y), {"clean": 1 / 1.5})
+
+
+def shared(draw: Draw) -> Iterator[Case]:
+    """One design and many responses."""
+    for _, n, p in [draw.shape((2, 16), (20, 1000)) for _ in range(draw.cases)]:
+        for dtype in REAL:
+            X = draw.normal((n, p), dtype)
+            y = draw.responses(X, draw.count(n + p))
+            columns = np.ascontiguousarray(y.T)
+            contenders = [
+                ours(lse, X, y),
+                Contender(
+                    "lstsq", "lstsq", jitted(lambda X, y: jnp.linalg.lstsq(X, y.T)[0].T, X, y)
+                ),
+                Contender("lstsq, y by column", "lstsq", _by_column(X, columns)),
+            ]
+            yield case((X, y), contenders, reference(X, y), {"lstsq": 3})
+
+
+class _Transposed:
+    """An answer that is transposed only when it is checked."""
+
+    def __init__(self, array: jax.Array) -> None:
+        self.array = array.block_until_ready()
+
+    @property
+    def coef(self) -> np.ndarray:
+        return np.asarray(self.array).T
+
+
+def _by_column(X: np.ndarray, columns: np.ndarray) -> Callable[[], Callable[[], Any]]:
+    def prepare() -> Callable[[], Any]:
+        call = jitted(lambda X, y: jnp.linalg.lstsq(X, y)[0], X, columns)()
+        return lambda: _Transposed(call())
+
+    return prepare
+
+
+def weighted(draw: Draw) -> Iterator[Case]:
+    """One design, with weights or gaps per problem."""
+    for i, (_, n, p) in enumerate([draw.shape((2, 8), (20, 300)) for _ in range(draw.cases)]):
+        for dtype in REAL:
+            X = draw.normal((n, p), dtype)
+            y = draw.responses(X, draw.count(2 * n + p * p))
+            w = draw.rng.uniform(0.1, 1, y.shape).astype(dtype)
+            if i % 2:
+                per_row, w = w > 0.3, (w > 0.3).astype(dtype)
+                first = ours(lambda X, y, kept: jaxest.lse(X, y, where=kept).coef, X, y, per_row)
+            else:
+                per_row, first = w, ours(lambda X, y, w: jaxest.wls(X, y, weights=w).coef, X, y, w)
+            contenders, note = [first, *peers.by_hand(X, y, w)], "gaps" if i % 2 else "weights"
+            yield case((X, y, per_row), contenders, reference(X, y, w), {"by hand": 3}, note)
+
+
+def lmmse(draw: Draw) -> Iterator[Case]:
+    """The LMMSE under a full prior, real and complex."""
+    for n, p in (16, 4), (64, 8):
+        for dtype in (*REAL, np.complex64, np.complex128):
+            X, y = draw.problems(
+                draw.count(n * (p + 1) * np.dtype(dtype).itemsize // 4), n, p, dtype
+            )
+            P = (0.5 ** abs(np.subtract.outer(range(p), range(p)))).astype(dtype)
+            ridge = 0.01 * np.linalg.inv(P)
+
+            def estimate(X: Any, y: Any, P: Any) -> Any:
+                return jaxest.lmmse(X, y, noise=0.01, prior=jaxest.Dense(P)).coef
+
+            contenders = [ours(estimate, X, y, P), *peers.by_hand(X, y, None, ridge)]
+            expected = reference(X, y, prior_rows=np.linalg.cholesky(ridge, upper=True))
+            yield case((X, y), contenders, expected, _targets({"by hand": 3}, {"by hand": 2}))
+
+
+def numpy(draw: Draw) -> Iterator[Case]:
+    """NumPy in and a whole `Fit` out, p ≤ 8."""
+    for shape in [draw.shape() for _ in range(draw.cases)]:
+        for dtype in REAL:
+            X, y = draw.problems(*shape, dtype)
+            contenders = [
+                Contender("jaxest", "jaxest", direct(jaxest.lse, X, y)),
+                Contender("NumPy by hand", "by hand", direct(peers.numpy_by_hand, X, y)),
+            ]
+            yield case((X, y), contenders, reference(X, y), {"by hand": 2})
+
+
+def _gradient_in_y(solver: Callable[..., Any]) -> Callable[..., Any]:
+    """Value and both gradients, with the one that is checked first."""
+
+    def call(X: Any, y: Any) -> Any:
+        value, (dX, dy) = jax.value_and_grad(lambda *a: (solver(*a) ** 2).sum() / 2, (0, 1))(X, y)
+        return dy, dX, value
+
+    return call
+
+
+def gradient(draw: Draw) -> Iterator[Case]:
+    """Value and gradient in X and y, p ≤ 8."""
+    for count, n, p in [draw.shape() for _ in range(draw.cases)]:
+        for dtype in REAL:
+            X, y = draw.problems(count // 2, n, p, dtype)
+            solvers = {
+                "vmap lstsq": peers.jax_lstsq,
+                "lineax QR": peers.lineax_qr,
+                "JAX QR": peers.jax_qr,
+            }
+            contenders = [ours(_gradient_in_y(lse), X, y)]
+            contenders += [
+                Contender(name, "stock", jitted(_gradient_in_y(f), X, y))
+                for name, f in solvers.items()
+            ]
+            inverse = np.linalg.pinv(X[:CHECKED].astype(float))
+            expected = np.einsum("bpn,bp->bn", inverse, reference(X, y))
+            yield case((X, y), contenders, expected, {"stock": 5})
+
+
+def single(draw: Draw) -> Iterator[Case]:
+    """One tall problem under jit, and one tiny eager call."""
+    for dtype in REAL:
+        X, y = draw.problems(1, max(2000, draw.scaled(1_000_000)), 10, dtype)
+        contenders = [ours(lse, X, y), Contender("lstsq", "lstsq", jitted(peers.jax_lstsq, X, y))]
+        yield case((X, y), contenders, reference(X, y), {"lstsq": 1}, "tall")
+
+        X, y = draw.problems(1, 20, 3, dtype)
+        arrays = jnp.asarray(X[0]), jnp.asarray(y[0])
+        contenders = [
+            Contender("jaxest", "jaxest", direct(jaxest.lse, *arrays)),
+            Contender("lstsq", "lstsq", direct(jnp.linalg.lstsq, *arrays)),
+        ]
+        yield case((X, y), contenders, reference(X, y)[0], {"lstsq": 0.5}, "eager")
+
+
+def batch(draw: Draw) -> Iterator[Case]:
+    """Throughput from one problem to millions, at 16×3."""
+    count = 1
+    while count * 64 <= 8 * draw.elements:
+        X, y = draw.problems(count, 16, 3, np.float32)
+        contenders = [ours(lse, X, y), Contender("JAX QR", "stock", jitted(peers.jax_qr, X, y))]
+        contenders.append(Contender("JAX by hand", "by hand", jitted(peers.jax_by_hand, X, y)))
+        yield case((X, y), contenders, reference(X, y), {})
+        count *= 10
+
+
+def conditioning(draw: Draw) -> Iterator[Case]:
+    """Error and time against the condition number, at 40×5."""
+    for dtype in REAL:
+        U = np.linalg.qr(draw.normal((draw.count(4000), 40, 5), float))[0]
+        V = np.linalg.qr(draw.normal((len(U), 5, 5), float))[0]
+        for kappa in np.geomspace(1, 0.01 / np.finfo(dtype).eps, 2 * draw.cases, dtype=float):
+            X = (U * np.geomspace(1, 1 / kappa, 5) @ V).astype(dtype)
+            coef = draw.normal((len(X), 5), dtype)
+            y = np.einsum("bnp,bp->bn", X, coef, dtype=np.longdouble).astype(dtype)
+            contenders = [ours(lse, X, y), Contender("JAX QR", "stock", jitted(peers.jax_qr, X, y))]
+            contenders.append(Contender("JAX by hand", "by hand", jitted(peers.jax_by_hand, X, y)))
+            result = case((X, y), contenders, coef, {}, f"κ={kappa:.0e}", kappa / 10 + 1)
+            result.facts["condition"] = kappa
+            yield result
+
+
+SUITES = (
+    small,
+    calendar,
+    singular,
+    medium,
+    shared,
+    weighted,
+    lmmse,
+    numpy,
+    gradient,
+    single,
+    batch,
+    conditioning,
+)

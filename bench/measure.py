@@ -1,0 +1,189 @@
+"""Time the contenders of a case side by side, and check their answers."""
+
+import functools
+import gc
+import importlib.metadata
+import os
+import platform
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Record = dict[str, Any]
+PACKAGES = (
+    "jaxest jax numpy scipy lineax torch cupy-cuda13x scikit-learn statsmodels "
+    "polars-ols xarray dipy nilearn"
+).split()
+
+
+@dataclass
+class Contender:
+    """`prepare` does what is not timed, such as moving data, and returns the call that is."""
+
+    name: str
+    group: str  # "jaxest", or the class of peer that a target names
+    prepare: Callable[[], Callable[[], Any]]
+    share: float = 1.0  # of the batch that a slow peer runs on; its time is scaled up
+
+
+@dataclass
+class Case:
+    label: str
+    problems: int
+    contenders: Sequence[Contender]
+    expected: Any  # the leading part of the answer, from an independent method
+    tolerance: float  # on the error relative to the answer's size, at the 90th percentile
+    targets: dict[str, float]  # the least ratio of each group's best time to jaxest's
+    input_bytes: int = 0
+    facts: Record = field(default_factory=dict)
+
+
+def jitted(function: Callable[..., Any], *arrays: Any) -> Callable[[], Callable[[], Any]]:
+    def prepare() -> Callable[[], Any]:
+        return functools.partial(jax.jit(lambda *a: function(*a)), *jax.device_put(arrays))
+
+    return prepare
+
+
+def direct(function: Callable[..., Any], *arguments: Any) -> Callable[[], Callable[[], Any]]:
+    return lambda: functools.partial(function, *arguments)
+
+
+def seconds(call: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return time.perf_counter() - start, result
+
+
+def warm_median(call: Callable[[], Any], budget: float) -> float:
+    times = [seconds(call)[0]]
+    while sum(times) < budget or (len(times) < 3 and sum(times) < 4 * budget):
+        times.append(seconds(call)[0])
+    return statistics.median(times)
+
+
+def relative_error(result: Any, expected: Any) -> float:
+    for method in ("cpu", "get"):  # PyTorch and CuPy keep their results on the device
+        result = getattr(result, method, lambda result=result: result)()
+    result, expected = np.asarray(result), np.asarray(expected)
+    count = min(len(result), len(expected))
+    result, expected = result[:count].reshape(count, -1), expected[:count].reshape(count, -1)
+    error = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    return float(np.quantile(np.nan_to_num(error, nan=1e9, posinf=1e9), 0.9))
+
+
+def peak_bytes(call: Any) -> tuple[int, int]:
+    """The most memory that a call holds beyond its inputs, and the size of its outputs."""
+    if hasattr(getattr(call, "func", None), "lower"):
+        plan = call.func.lower(*call.args).compile().memory_analysis()
+        return plan.temp_size_in_bytes + plan.output_size_in_bytes, plan.output_size_in_bytes
+    tracemalloc.start()
+    result = call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak, sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(result))
+
+
+def run_contender(contender: Contender, case: Case, budget: float) -> Record:
+    record: Record = {"name": contender.name, "group": contender.group}
+    try:
+        call = contender.prepare()
+        first, result = seconds(call)
+        warm = (
+            warm_median(call, budget)
+            if first < 10 * budget or contender.group == "jaxest"
+            else seconds(call)[0]
+        )
+    except Exception as error:
+        if contender.group == "jaxest":
+            raise
+        # A peer that is missing or out of memory must not end the run.
+        return record | {"skipped": f"{type(error).__name__}: {str(error).splitlines()[0][:80]}"}
+    if isinstance(result, SelfTimed):
+        first = warm = result.seconds
+        result = result.answer
+    answer = result[0] if isinstance(result, tuple) else getattr(result, "coef", result)
+    error_size = relative_error(answer, case.expected)
+    record |= {
+        "seconds": warm / contender.share,
+        "first_seconds": first / contender.share,
+        "compile_seconds": max(0.0, first - warm),
+        "error": error_size,
+        "accurate": error_size <= case.tolerance,
+    }
+    if contender.group == "jaxest" and case.input_bytes:
+        peak, outputs = peak_bytes(call)
+        moved = case.input_bytes + outputs
+        record["memory"] = (case.input_bytes + peak) / moved
+        record["bandwidth_share"] = moved / warm / copy_bandwidth()
+    return record
+
+
+@dataclass
+class SelfTimed:
+    """The answer of a peer in another process, with the time that it measured itself."""
+
+    answer: Any
+    seconds: float
+
+
+def run_case(suite: str, case: Case, budget: float) -> Record:
+    records = []
+    for contender in case.contenders:
+        gc.collect()
+        time.sleep(0.05)  # the last contender's threads spin for a moment
+        records.append(run_contender(contender, case, budget))
+    ours = records[0]
+    best: dict[str, float] = {}
+    for record in records[1:]:
+        if "seconds" in record:
+            record["ratio"] = record["seconds"] / ours["seconds"]
+            best[record["group"]] = min(record["ratio"], best.get(record["group"], np.inf))
+    return {
+        "suite": suite,
+        "case": case.label,
+        "problems": case.problems,
+        "problems_per_second": case.problems / ours["seconds"],
+        "ratios": best,
+        "targets": case.targets,
+        "contenders": records,
+        **case.facts,
+    }
+
+
+@functools.cache
+def copy_bandwidth() -> float:
+    """Bytes read plus written per second, by a pass in place over an array far past the cache."""
+    on_cpu = jax.default_backend() == "cpu"
+    state = [jnp.zeros((1 << 26) if on_cpu else (1 << 29), jnp.float32)]
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def call() -> jax.Array:
+        state[0] = step(state[0])
+        return state[0]
+
+    seconds(call)
+    return 2 * state[0].nbytes / warm_median(call, 0.2)
+
+
+def machine() -> Record:
+    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return {
+        "device": jax.devices()[0].device_kind,
+        "processor": names[0] if names else platform.processor(),
+        "cores": os.cpu_count(),
+        "copy_bytes_per_second": copy_bandwidth(),
+        "python": platform.python_version(),
+        "versions": {name: installed[name] for name in PACKAGES if name in installed},
+    }

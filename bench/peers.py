@@ -1,0 +1,152 @@
+"""The general-purpose solvers that users have today, each in its fastest form."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from bench.measure import Contender, direct, jitted
+
+matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def jax_lstsq(X: Array, y: Array) -> Array:
+    return jax.vmap(lambda X, y: jnp.linalg.lstsq(X, y)[0])(X, y)
+
+
+def jax_qr(X: Array, y: Array) -> Array:
+    p = X.shape[-1]
+    R = jnp.linalg.qr(jnp.concatenate([X, y[..., None]], axis=-1), mode="r")
+    return solve_triangular(R[..., :p, :p], R[..., :p, p:])[..., 0]
+
+
+def lineax_qr(X: Array, y: Array) -> Array:
+    import lineax
+
+    def solve(X: Array, y: Array) -> Array:
+        return lineax.linear_solve(
+            lineax.MatrixLinearOperator(X), y, lineax.QR(), throw=False
+        ).value
+
+    return jax.vmap(solve)(X, y)
+
+
+def _jax_cholesky(gram: Array, moment: Array) -> Array:
+    lower = jax.lax.linalg.cholesky(gram, symmetrize_input=False)
+    return cho_solve((lower, True), moment[..., None])[..., 0]
+
+
+def _torch_cholesky(gram: Any, moment: Any) -> Any:
+    import torch
+
+    return torch.cholesky_solve(moment[..., None], torch.linalg.cholesky_ex(gram).L)[..., 0]
+
+
+def _numpy_solve(gram: np.ndarray, moment: np.ndarray) -> np.ndarray:
+    # NumPy has no batched triangular solve, and one LU beats Cholesky with two of them.
+    return np.linalg.solve(gram, moment[..., None])[..., 0]
+
+
+def normal_equations(
+    solve: Callable[..., Any], X: Any, y: Any, w: Any = None, ridge: Any = None
+) -> Any:
+    """The same lines for JAX, PyTorch and NumPy. `ridge` is the prior's precision at unit noise."""
+    with jax.default_matmul_precision("highest"):
+        left = X.conj()
+        if X.ndim == 2:  # one design, with weights per problem: every Gram matrix in one product
+            n, p = X.shape
+            gram = (w @ (left[:, :, None] * X[:, None, :]).reshape(n, p * p)).reshape(-1, p, p)
+            moment = (w * y) @ left
+        else:
+            left = left if w is None else left * w[..., None]
+            gram, moment = left.mT @ X, (y[:, None, :] @ left)[:, 0]
+    return solve(gram if ridge is None else gram + ridge, moment)
+
+
+jax_by_hand = functools.partial(normal_equations, _jax_cholesky)
+numpy_by_hand = functools.partial(normal_equations, _numpy_solve)
+
+
+def on_torch(function: Callable[..., Any], *arrays: Any) -> Callable[[], Callable[[], Any]]:
+    def prepare() -> Callable[[], Any]:
+        import torch
+
+        on_gpu = jax.default_backend() == "gpu"
+        torch.set_float32_matmul_precision("highest")
+        tensors = [
+            None if a is None else torch.from_numpy(a).to("cuda" if on_gpu else "cpu")
+            for a in arrays
+        ]
+
+        def call() -> Any:
+            result = function(*tensors)
+            if on_gpu:
+                torch.cuda.synchronize()
+            return result
+
+        return call
+
+    return prepare
+
+
+def _torch_lstsq(X: Any, y: Any) -> Any:
+    import torch
+
+    return torch.linalg.lstsq(X, y[..., None], driver="gels").solution[..., 0]
+
+
+def _gels_batched(X: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+    """cuBLAS overwrites its column-major inputs, so each call starts with a copy."""
+    import cupy
+    from nvmath.bindings import cublas
+
+    count, n, p = X.shape
+    routine = {"float32": cublas.sgels_batched, "float64": cublas.dgels_batched}[X.dtype.name]
+    sources = cupy.asarray(np.ascontiguousarray(X.mT)), cupy.asarray(y)
+    work = [cupy.empty_like(source) for source in sources]
+    pointers = [a.data.ptr + cupy.arange(count, dtype=cupy.uint64) * a[0].nbytes for a in work]
+    info, infos = np.zeros(1, np.int32), cupy.zeros(count, cupy.int32)
+    handle = cublas.create()
+
+    def call() -> Any:
+        for target, source in zip(work, sources, strict=True):
+            cupy.copyto(target, source)
+        A, b = (array.data.ptr for array in pointers)
+        routine(handle, 0, n, p, 1, A, n, b, n, info.ctypes.data, infos.data.ptr, count)
+        cupy.cuda.Device().synchronize()
+        return work[1][:, :p]
+
+    return call
+
+
+def stock(X: np.ndarray, y: np.ndarray, share: float = 1.0) -> list[Contender]:
+    """With `share`, the solvers that are always far behind run on that part of the batch."""
+    share = share if jax.default_backend() == "cpu" else 0.05  # the GPU's SVD loops over problems
+    count = max(1, int(len(X) * share))
+    contenders = [
+        Contender("vmap lstsq", "stock", jitted(jax_lstsq, X[:count], y[:count]), count / len(X)),
+        Contender("lineax QR", "stock", jitted(lineax_qr, X, y)),
+        Contender("JAX QR", "stock", jitted(jax_qr, X, y)),
+        Contender("torch lstsq", "stock", on_torch(_torch_lstsq, X, y)),
+    ]
+    if jax.default_backend() == "gpu":
+        contenders.append(Contender("gelsBatched", "cuBLAS", lambda: _gels_batched(X, y)))
+    return contenders
+
+
+def by_hand(X: np.ndarray, y: np.ndarray, w: Any = None, ridge: Any = None) -> list[Contender]:
+    torch_by_hand = functools.partial(normal_equations, _torch_cholesky)
+    contenders = [
+        Contender("JAX by hand", "by hand", jitted(jax_by_hand, X, y, w, ridge)),
+        Contender("torch by hand", "by hand", on_torch(torch_by_hand, X, y, w, ridge)),
+    ]
+    if jax.default_backend() == "cpu":
+        contenders.append(
+            Contender("NumPy by hand", "by hand", direct(numpy_by_hand, X, y, w, ridge))
+        )
+    return contenders

@@ -18,10 +18,21 @@ import jax.numpy as jnp
 import numpy as np
 
 Record = dict[str, Any]
-PACKAGES = (
-    "jaxest jax numpy scipy lineax torch cupy-cuda13x scikit-learn statsmodels "
-    "polars-ols xarray dipy nilearn"
-).split()
+PACKAGES = [
+    "jaxest",
+    "jax",
+    "numpy",
+    "scipy",
+    "lineax",
+    "torch",
+    "cupy-cuda13x",
+    "scikit-learn",
+    "statsmodels",
+    "polars-ols",
+    "xarray",
+    "dipy",
+    "nilearn",
+]
 
 
 @dataclass

@@ -6,7 +6,7 @@ Each is a pytree, and its arrays may have leading batch axes that broadcast with
 from dataclasses import dataclass
 from typing import ClassVar
 
-from jax.tree_util import register_dataclass
+from jax.tree_util import GetAttrKey, register_pytree_with_keys
 from jaxtyping import ArrayLike
 
 
@@ -16,8 +16,16 @@ class Covariance:
     core_axes: ClassVar[dict[str, int]]
     """The number of axes of each array that are not batch axes."""
 
+    def __init_subclass__(cls) -> None:
+        # JAX takes registered dataclasses with like fields for one tree structure, so that `jit`
+        # would run a `Precision` through the code that it compiled for a `Dense`.
+        register_pytree_with_keys(
+            cls,
+            lambda self: ([(GetAttrKey(name), getattr(self, name)) for name in cls.core_axes], cls),
+            lambda _, arrays: cls(*arrays),
+        )
 
-@register_dataclass
+
 @dataclass(frozen=True, eq=False)
 class Isotropic(Covariance):
     """var · I, with `var` shaped `(...)`. A scalar given as a covariance means this.
@@ -31,7 +39,6 @@ class Isotropic(Covariance):
     core_axes = {"var": 0}
 
 
-@register_dataclass
 @dataclass(frozen=True, eq=False)
 class Diagonal(Covariance):
     """diag(var), with `var` shaped `(..., m)`.
@@ -47,7 +54,6 @@ class Diagonal(Covariance):
     core_axes = {"var": 1}
 
 
-@register_dataclass
 @dataclass(frozen=True, eq=False)
 class Dense(Covariance):
     """The Hermitian part of `matrix`, shaped `(..., m, m)`.
@@ -63,7 +69,6 @@ class Dense(Covariance):
     core_axes = {"matrix": 2}
 
 
-@register_dataclass
 @dataclass(frozen=True, eq=False)
 class Factor(Covariance):
     """LLᴴ, with `L` shaped `(..., m, k)`. It need not be square or triangular.
@@ -76,7 +81,6 @@ class Factor(Covariance):
     core_axes = {"L": 2}
 
 
-@register_dataclass
 @dataclass(frozen=True, eq=False)
 class Precision(Covariance):
     """The inverse of `matrix`, shaped `(..., m, m)`. A prior is flat along its null space.

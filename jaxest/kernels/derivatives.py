@@ -198,9 +198,7 @@ def tangents(
     factor, logdet, d_drift = _covariance(at, dX, dw, d_cov, d_precision)
 
     def masked(tangent: Array | None, live: Array) -> Array | None:
-        return _linear(
-            lambda d: jnp.where(trailing(live, d), d, 0), tangent
-        )
+        return _linear(lambda d: jnp.where(trailing(live, d), d, 0), tangent)
 
     design_live = ~jnp.isnan(solution.cond)
     results = dict.fromkeys(Solution._fields)

@@ -114,17 +114,19 @@ def _by_matmul(rows: Rows, dtype: jnp.dtype, centre: Array | None, basis: Array 
 class SharedDesign(NamedTuple):
     """One design X = QR, prepared so that each chunk's Gram matrices are one matrix product."""
 
-    Q: Array  # (n, p), with zeros in place of rows that are not finite
+    Q: Array  # (n, p), with zeros in place of the rows that spoil
     triangles: tuple[Array, Array] | None  # R and R⁻¹, as (p, p, 1), unless Q is X
-    products: Array  # (p(p + 1)/2 + p, n): of the pairs of columns of Q, then |X|²
-    finite: Array  # (n,)
+    products: Array  # (p(p + 1)/2 + p + 1, n): of the pairs of columns of Q, then |X|², then 1
+    spoil: Array  # (n,): 0, or inf for a row that needs QR, or NaN for one that is not finite
 
 
 def share(X: Array, orthogonalise: bool) -> SharedDesign:
     """Orthogonal columns spare a design such as (1, year) a second pass in every problem."""
     n, p = X.shape
-    finite = jnp.isfinite(X).all(-1)
-    Q = X = jnp.where(finite[:, None], X, 0)
+    # A weight of 0 cannot hide an infinite product. Rows that would make one spoil y instead.
+    tame = (abs2(X) < jnp.finfo(X.dtype).max / n).all(-1)
+    spoil = jnp.where(tame, 0, jnp.where(jnp.isfinite(X).all(-1), jnp.inf, jnp.nan))
+    Q = X = jnp.where(tame[:, None], X, 0)
     triangles = None
     if orthogonalise:
         root, identity = jnp.linalg.qr(X, mode="r"), jnp.eye(p, dtype=X.dtype)
@@ -135,15 +137,15 @@ def share(X: Array, orthogonalise: bool) -> SharedDesign:
         )
         triangles = root[..., None], inverse[..., None]
     i, j = np.triu_indices(p)
-    products = jnp.concatenate([jnp.conj(Q.T[i]) * Q.T[j], abs2(X.T).astype(X.dtype)])
-    return SharedDesign(Q, triangles, products, finite)
+    products = jnp.concatenate([jnp.conj(Q.T[i]) * Q.T[j], abs2(X.T), jnp.ones((1, n), X.dtype)])
+    return SharedDesign(Q, triangles, products, spoil.astype(X.real.dtype))
 
 
 def shared_moments(design: SharedDesign, rows: Rows, centre: Array | None) -> tuple[Moments, Array]:
     """The moments of Q and y − Q @ centre, and the weighted squared norms of X's columns."""
     p, dtype = design.Q.shape[1], design.Q.dtype
     w = rows.weight(dtype)
-    y = jnp.where(design.finite, _centred(design.Q[None], rows.y.astype(dtype), centre), jnp.nan)
+    y = _centred(design.Q[None], rows.y.astype(dtype), centre) + design.spoil
     if w is None:
         pairs = design.products.sum(1, keepdims=True)
     else:
@@ -157,7 +159,10 @@ def shared_moments(design: SharedDesign, rows: Rows, centre: Array | None) -> tu
     slot[:, p] = len(pairs) + np.arange(p)
     system = jnp.concatenate([pairs, moment])[slot]
     system = jnp.where(np.tri(p, p + 1, -1, bool)[..., None], jnp.conj(system), system)
-    return _with_counts(system, _energy_and_census(y, w), rows), jnp.real(pairs[-p:])
+    sums = _energy_and_census(y, w)
+    if rows.weights is None:
+        sums[1:] = [jnp.real(pairs[-1])]
+    return _with_counts(system, sums, rows), jnp.real(pairs[-p - 1 : -1])
 
 
 def residual_squares(rows: Rows, dtype: jnp.dtype, coef: Array) -> Array:

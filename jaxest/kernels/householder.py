@@ -1,16 +1,20 @@
 """Householder QR of the rows: the rescue of hard problems, and one design with many responses."""
 
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxest.kernels import triangle
+from jaxest.kernels.batches import batch_shape
 from jaxest.kernels.dense import hermitian
 from jaxest.kernels.route import Route
 from jaxest.kernels.sums import abs2, length
 from jaxest.kernels.triangle import Inverse
-from jaxest.kernels.types import Prior, Rows, Solution, Status, finish, flag, used, weighted
+from jaxest.kernels.types import Prior, Rows, Solution, Status, finish, flag, used
+
+STRETCH = 1 << 15  # rows that the rescue holds at a time
 
 
 def condition(inflation: Array, p: int) -> Array:
@@ -30,18 +34,14 @@ def faults(
     return functools.reduce(jnp.maximum, flags if rows.status is None else [*flags, rows.status])
 
 
-def whitened_design(
-    rows: Rows, prior: Prior | None, dtype: jnp.dtype
-) -> tuple[Array, Array | None, Array, Array]:
-    """√w X, √w, the rows in use and the design's status. A faulty design becomes zeros."""
-    X, w = rows.X.astype(dtype), rows.weight(dtype)
-    nobs, negative, root = jnp.full(1, X.shape[1]), jnp.zeros(1, bool), None
+def whitened(A: Array, w: Array | None) -> tuple[Array, Array, Array, Array]:
+    """√w A, or zeros if that is not finite; the rows in use; a negative weight; not finite."""
+    nobs, negative = jnp.full(1, A.shape[1]), jnp.zeros(1, bool)
     if w is not None:
-        nobs, negative, root = (w != 0).sum(-1), (w < 0).any(-1), jnp.sqrt(w)
-        X = root[..., None] * used(w[..., None], X)
-    finite = jnp.isfinite(X).all((1, 2))
-    status = faults(rows, prior, nobs, negative, ~finite)
-    return jnp.where(finite[:, None, None], X, 0), root, nobs, status
+        nobs, negative = (w != 0).sum(-1), (w < 0).any(-1)
+        A = jnp.sqrt(w)[..., None] * used(w[..., None], A)
+    finite = jnp.isfinite(A).all((1, 2))
+    return jnp.where(finite[:, None, None], A, 0), nobs, negative, ~finite
 
 
 def orthogonal_factors(A: Array) -> tuple[Array, Array]:
@@ -68,7 +68,7 @@ def respond(
     if mean is not None:
         c = c - mean @ R.mT
     t = c @ jnp.conj(inverse.range)
-    shift = t @ inverse.factor.mT
+    shift = c @ (jnp.conj(inverse.range) @ inverse.factor.mT)
     return (
         shift if mean is None else mean + shift,
         shift,
@@ -102,18 +102,36 @@ def with_overflow(status: Array, coef: Array, dtype: jnp.dtype) -> Array:
     return jnp.maximum(status, flag(~jnp.isfinite(coef.astype(dtype)).all(-1), Status.NONFINITE))
 
 
-def solve(rows: Rows, prior: Prior | None, route: Route) -> Solution:
-    """Solve a block of problems, whatever their condition, rank or range."""
-    dtype, (n, p) = route.working_dtype(rows.X), rows.X.shape[1:]
-    X, root, nobs, status = whitened_design(rows, prior, dtype)
-    y = weighted(root, used(root, rows.y.astype(dtype)))
-    count = max(
-        len(x) for x in (X, y, status, *(() if prior is None else prior[:3])) if x is not None
-    )
-    X, y = jnp.broadcast_to(X, (count, n, p)), jnp.broadcast_to(y, (count, n))
-    status = jnp.maximum(status, flag(~jnp.isfinite(y).all(-1), Status.NONFINITE))
+def solve(
+    fetch: Callable[[Array, int], Rows], n: int, prior: Prior | None, route: Route
+) -> Solution:
+    """Solve a block of problems, whatever their condition, rank or range.
 
-    _, T = orthogonal_factors(jnp.concatenate([X, y[..., None]], axis=-1))
+    `fetch(start, count)` gives some of their n rows, so that a tall problem is never copied whole.
+    """
+    rows, steps = fetch(jnp.array(0), 1), -(-n // STRETCH)
+    dtype, p, length = route.working_dtype(rows.X), rows.X.shape[-1], -(-n // steps)
+
+    def reduce(step: Array) -> tuple[Array, ...]:
+        start = jnp.minimum(step * length, n - length)
+        part = fetch(start, length)
+        w = part.weight(dtype)
+        if steps > 1:  # the last stretch overlaps the one before it
+            fresh = start + jnp.arange(length) >= step * length
+            w = jnp.where(fresh[None], 1.0 if w is None else w, 0).astype(jnp.finfo(dtype).dtype)
+        shape = jnp.broadcast_shapes(part.X.shape[:2], part.y.shape)
+        columns = jnp.broadcast_to(part.X, (*shape, p)), jnp.broadcast_to(part.y, shape)[..., None]
+        A, *census = whitened(jnp.concatenate(columns, axis=-1, dtype=dtype), w)
+        return orthogonal_factors(A)[1], *census
+
+    if steps == 1:
+        T, nobs, negative, nonfinite = reduce(jnp.array(0))
+    else:
+        T, nobs, negative, nonfinite = lax.map(reduce, jnp.arange(steps))
+        T = orthogonal_factors(T.swapaxes(0, 1).reshape(T.shape[1], -1, p + 1))[1]
+        nobs, negative, nonfinite = nobs.sum(0), negative.any(0), nonfinite.any(0)
+    status = faults(rows, prior, nobs, negative, nonfinite)
+    T = jnp.broadcast_to(T, (*batch_shape((T, status, prior), 1), p + 1, p + 1))
     R = T[:, :p, :p]
     inverse = triangle.invert(R, prior, rows.X.dtype)
     mean = None if prior is None or prior.mean is None else prior.mean[:, None]

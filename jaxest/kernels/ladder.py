@@ -70,7 +70,10 @@ def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), results)
 
     def rescue(index: Array) -> Solution:
-        return householder.solve(*take((rows, prior), batch, index), route)
+        def fetch(start: Array, count: int) -> Rows:
+            return take(rows.window(start, count), batch, index)
+
+        return householder.solve(fetch, n, take(prior, batch, index), route)
 
     # The fused pass stores no rows, but they should stay in the last cache for the next pass.
     row_cost = 2 * n if shared is not None else n * p // 4 if p <= gram.FUSED else n * (p + 1)
@@ -144,9 +147,11 @@ def _first_two_rungs(
         squares = small.diagonal(moments.system)
     else:
         moments, squares = gram.shared_moments(shared, rows, coordinates.mean)
-    # Sums of squares are NaN only if a value is. An infinite one may be overflow, and waits for QR.
-    nan = jnp.isnan(small.column_sum(squares) + moments.energy)
-    status = householder.faults(rows, prior, moments.nobs, moments.negative, nan)
+    if dtype != rows.X.dtype:  # double sums of single data cannot overflow
+        nonfinite = ~jnp.isfinite(small.column_sum(squares + abs(moments.system[:, -1])))
+    else:  # an infinite sum may be overflow, and waits for QR
+        nonfinite = jnp.isnan(small.column_sum(squares) + moments.energy)
+    status = householder.faults(rows, prior, moments.nobs, moments.negative, nonfinite)
 
     system, sizes = coordinates.posterior_system(moments.system, route)
     estimate, triangles = _estimate(system, moments.energy, sizes, limits, route)
@@ -155,7 +160,9 @@ def _first_two_rungs(
             estimate, triangles, sizes, shared.triangles, squares, limits, route
         )
         sizes = squares
-    usable = (status == Status.OK) & _in_range(moments, squares, sizes)
+    usable = status == Status.OK
+    if dtype == rows.X.dtype:
+        usable &= _in_range(moments, squares, sizes)
     wanted = usable & ~estimate.accurate & (estimate.inflation < limits.two_passes)
 
     def one_pass() -> tuple[Estimate, tuple[Array, Array]]:

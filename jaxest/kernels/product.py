@@ -37,7 +37,9 @@ def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> A
     reuse = math.prod(batch) // min(math.prod(x.shape[:ndim]) for x in operands)
     if reuse < UNROLLED or k == 1:
         if 0 < k <= UNROLLED:
-            return total(a[..., m, None] * b[..., m, None, :] for m in range(k))
+            product = total(a[..., m, None] * b[..., m, None, :] for m in range(k))
+            # XLA would recompute these sums for each entry of an outer product that they feed.
+            return route.apart(lambda x: x, product) if k > 1 and j == 1 else product
         if k > 0 and 0 < i * j <= FUSED:
 
             def terms(block: tuple[Array, Array]) -> list[Array]:

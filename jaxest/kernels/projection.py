@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxest.kernels import householder, triangle
 from jaxest.kernels.batches import batch_shape, map_chunks, take
 from jaxest.kernels.route import Route
-from jaxest.kernels.sums import norm
+from jaxest.kernels.sums import long_length
 from jaxest.kernels.types import PER_DESIGN, Prior, Rows, Solution, finish, used, weighted
 
 RESPONSES = 8  # with fewer responses per design, the ladder is faster although it repeats work
@@ -63,20 +63,26 @@ def _project(
 ) -> Solution:
     (count, responses), (n, p) = shape, rows.X.shape[1:]
     working, dtype = route.working_dtype(rows.X), fetch()[0].dtype
-    X, root, nobs, status = householder.whitened_design(rows, prior, working)
+    w = rows.weight(working)
+    X, nobs, *census = householder.whitened(rows.X.astype(working), w)
+    status = householder.faults(rows, prior, nobs, *census)
     Q, R = householder.orthogonal_factors(jnp.broadcast_to(X, (count, n, p)))
     inverse = triangle.invert(R, prior, rows.X.dtype)
     # Orthonormal columns lose nothing when rounded, so the long products run in the data's type.
     Q = Q.astype(dtype)
-    root = None if root is None else root[:, None].astype(jnp.finfo(dtype).dtype)
+    root = None if w is None else jnp.sqrt(w)[:, None].astype(jnp.finfo(dtype).dtype)
+    # One product over all responses reads them in place, where a chunk would be copied first.
+    at_once = root is None and 4 * p <= n and count == 1
+    projections = fetch()[0] @ jnp.conj(Q) if at_once else None
 
     def chunk(start: Array, size: int) -> Solution:
-        y, mean = jax.tree.map(
-            lambda x: x if x.shape[1] == 1 else lax.dynamic_slice_in_dim(x, start, size, 1), fetch()
+        y, mean, c = jax.tree.map(
+            lambda x: x if x.shape[1] == 1 else lax.dynamic_slice_in_dim(x, start, size, 1),
+            (*fetch(), projections),
         )
         y = jnp.broadcast_to(weighted(root, used(root, y)), (count, size, n))
-        c = y @ jnp.conj(Q)
-        beyond = norm(lambda pair: pair[0] - pair[1], (y, c @ Q.mT), axis=2)
+        c = y @ jnp.conj(Q) if c is None else jnp.broadcast_to(c, (count, size, p))
+        beyond = long_length(lambda: y - c @ Q.mT)
         response = householder.respond(R, inverse, mean, c.astype(working), beyond)
         solution = householder.assemble(R, inverse, response, nobs, status)
         own = householder.with_overflow(solution.status[:, None], solution.coef, dtype)

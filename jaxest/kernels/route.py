@@ -1,5 +1,6 @@
 """What differs between devices, and how far each precision can be trusted."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -44,7 +45,13 @@ class Route:
         )
 
 
-CPU = Route(double_sums=True, chunk_bytes=4 << 20, rescue_bytes=256 << 10, split_fusions=True)
+CORES = min(16, os.cpu_count() or 1)
+CPU = Route(
+    double_sums=True,
+    chunk_bytes=CORES * (2 << 20),
+    rescue_bytes=CORES * (128 << 10),
+    split_fusions=True,
+)
 # Many accelerators have little or no float64. Their chunks only bound the memory.
 ACCELERATOR = Route(
     double_sums=False, chunk_bytes=2 << 30, rescue_bytes=64 << 20, split_fusions=False

@@ -1,16 +1,17 @@
 """The norm of y about its weighted mean: the root of the total sum of squares in R²."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxest.kernels.batches import batch_shape
+from jaxest.kernels.batches import batch_shape, map_chunks, take
 from jaxest.kernels.dense import finite, inner
 from jaxest.kernels.primitive import BatchedPrimitive
 from jaxest.kernels.route import Route
-from jaxest.kernels.sums import abs2, norm, row_sums, total, trailing
+from jaxest.kernels.sums import abs2, long_length, total
 from jaxest.kernels.types import Rows, used, weighted
 
 
@@ -20,23 +21,22 @@ def spread(rows: Rows, constant: Array | None) -> Array:
 
 
 def _implementation(rows: Rows, ndim: int, route: Route) -> tuple[Array, Array]:
-    dtype = route.working_dtype(rows.y)
+    batch, dtype = batch_shape(rows, ndim), rows.y.dtype
 
-    def sums(block: Rows) -> list[Array]:
-        w = block.weight(dtype)
-        one = jnp.ones((), dtype) if block.X is None else block.X.astype(dtype)
-        return [weighted(w, jnp.conj(one) * used(w, block.y)), weighted(w, abs2(one))]
+    def chunk(start: Array, count: int) -> tuple[Array, Array]:
+        part = take(rows, batch, start, count)
+        w, y = part.weight(dtype), part.y
+        one = jnp.ones((1, y.shape[-1]), dtype) if part.X is None else part.X
+        moment = weighted(w, used(w, y) if part.X is None else jnp.conj(one) * used(w, y)).sum(-1)
+        mean = moment / weighted(w, abs2(one)).sum(-1)
+        root = None if part.weights is None or w is None else jnp.sqrt(w)
+        return long_length(
+            lambda: weighted(root, used(w, y - weighted(part.X, mean[:, None])))
+        ), mean
 
-    moment, weight = row_sums(sums, rows, ndim)
-    mean = moment / weight
-
-    def deviations(block: Rows) -> Array:
-        w = block.weight(dtype)
-        deviation = used(w, block.y - weighted(block.X, trailing(mean, block.y)))
-        return deviation if block.weights is None else jnp.sqrt(w) * deviation  # type: ignore[arg-type]
-
-    real = jnp.finfo(rows.y.dtype).dtype
-    return norm(deviations, rows, ndim).astype(real), mean.astype(rows.y.dtype)
+    limit = route.chunk_bytes // (2 * dtype.itemsize * rows.y.shape[-1])
+    size, mean = map_chunks(chunk, math.prod(batch), limit)
+    return size.reshape(batch), mean.reshape(batch)
 
 
 def _shapes(rows: Rows, ndim: int) -> tuple[Any, Any]:

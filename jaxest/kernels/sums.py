@@ -47,7 +47,11 @@ def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> l
     def part(start: int, blocks: int, length: int) -> list[Array]:
         def cut(x: Array) -> Array:
             x = lax.slice_in_dim(x, start, start + blocks * length, axis=axis)
-            return x if blocks == 1 else x.reshape(*x.shape[:axis], blocks, length, *x.shape[axis + 1 :])
+            return (
+                x
+                if blocks == 1
+                else x.reshape(*x.shape[:axis], blocks, length, *x.shape[axis + 1 :])
+            )
 
         values = terms(jax.tree.map(cut, rows))
         shape = np.broadcast_shapes(*{value.shape for value in values})
@@ -62,26 +66,16 @@ def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> l
     return list(map(lax.add, sums, part(n - n % BLOCK, 1, n % BLOCK))) if n % BLOCK else sums
 
 
-def norm(values: Callable[[Any], Array], rows: Any, axis: int) -> Array:
-    """The 2-norm of `values(rows)` over the row axis, also where the squares leave the range."""
-
-    def terms(block: Any) -> list[Array]:
-        x = values(block)
-        return [abs2(x), abs2(x * stretch(x)), abs2(x / stretch(x))]
-
-    def stretch(x: Array) -> float:
-        return 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 8)
-
-    plain, enlarged, reduced = row_sums(terms, rows, axis)
-    large, small = jnp.isinf(plain), plain < 1 / stretch(plain)
-    root = jnp.sqrt(jnp.where(large, reduced, jnp.where(small, enlarged, plain)))
-    return jnp.where(large, root * stretch(root), jnp.where(small, root / stretch(root), root))
-
-
 @jax.custom_jvp
 def length(x: Array) -> Array:
-    """The 2-norm over the last axis, safe from overflow, with derivative zero at zero."""
-    return norm(lambda block: block, x, x.ndim - 1)
+    """The 2-norm over the last axis, safe from overflow and underflow, with derivative 0 at 0."""
+    stretch = 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 8)
+    plain, enlarged, reduced = row_sums(
+        lambda x: [abs2(x), abs2(x * stretch), abs2(x / stretch)], x, x.ndim - 1
+    )
+    large, small = jnp.isinf(plain), plain < 1 / stretch
+    root = jnp.sqrt(jnp.where(large, reduced, jnp.where(small, enlarged, plain)))
+    return jnp.where(large, root * stretch, jnp.where(small, root / stretch, root))
 
 
 @length.defjvp
@@ -90,3 +84,11 @@ def _length_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     size = length(x)
     direction = x / jnp.where(size > 0, size, 1)[..., None].astype(x.dtype)
     return size, jnp.real(jnp.conj(direction) * dx).sum(-1)
+
+
+def long_length(values: Callable[[], Array]) -> Array:
+    """`length(values())` for a chunk of long rows: one vectorised sum, unless that left the range."""
+    squares = abs2(values()).sum(-1)
+    info = jnp.finfo(squares.dtype)
+    outside = jnp.isinf(squares) | (squares < info.tiny / info.eps**2)
+    return lax.cond(outside.any(), lambda: length(values()), lambda: jnp.sqrt(squares))

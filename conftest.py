@@ -1,0 +1,30 @@
+"""Shared by the tests and by the examples in the docstrings."""
+
+import os
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import jaxest
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _docstring_names(doctest_namespace):
+    doctest_namespace.update(np=np, jaxest=jaxest)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def reference_data(pytestconfig):
+    folder = os.environ.get("JAXEST_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("JAXEST_REFERENCE_DATA is unset")
+    return pytestconfig.invocation_params.dir / folder

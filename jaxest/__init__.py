@@ -1,27 +1,39 @@
 """Least squares, weighted least squares and the LMMSE for millions of problems at once, on JAX."""
 
-from jaxest.covariance import Covariance, Dense, Diagonal, Factor, Isotropic, Precision
+from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, Precision
 from jaxest.estimators import error_cov, lmmse, lse, mse, wls
 from jaxest.failures import EstimationError, EstimationWarning
-from jaxest.fit import Fit
+from jaxest.fit import Contrast, Fit, FTest
 from jaxest.kernels.types import Status
+from jaxest.sliding import rolling
+from jaxest.summary import Summary, summarize
+from jaxest.tuning.result import Tuned
+from jaxest.tuning.tune import tune_prior
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AR",
+    "Contrast",
     "Covariance",
     "Dense",
     "Diagonal",
     "EstimationError",
     "EstimationWarning",
+    "FTest",
     "Factor",
     "Fit",
     "Isotropic",
     "Precision",
     "Status",
+    "Summary",
+    "Tuned",
     "error_cov",
     "lmmse",
     "lse",
     "mse",
+    "rolling",
+    "summarize",
+    "tune_prior",
     "wls",
 ]

@@ -92,3 +92,23 @@ class Precision(Covariance):
 
     matrix: ArrayLike
     core_axes = {"matrix": 2}
+
+
+@dataclass(frozen=True, eq=False)
+class AR(Covariance):
+    """A stationary process eₜ = a₁eₜ₋₁ + … + aₖeₜ₋ₖ + an innovation of variance `var`.
+
+    `coefs` is shaped `(..., k)` and `var` `(...)`. Without `var`, `wls` estimates it as `scale`.
+    Rows are evenly spaced in time; mark missing ones with `where`. No n×n matrix is formed.
+
+    >>> jaxest.mse(np.ones((1, 1)), noise=jaxest.AR([0.5], 3.0)).round(6)
+    np.float64(4.0)
+    """
+
+    coefs: ArrayLike
+    var: ArrayLike | None = None
+    core_axes = {"coefs": 1, "var": 0}
+
+
+def is_correlated(covariance: Covariance | None) -> bool:
+    return covariance is not None and not isinstance(covariance, Isotropic | Diagonal)

@@ -1,18 +1,18 @@
 """The estimators of β in y = Xβ + ε, and their errors."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any, Literal
 
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Inexact
 
-from jaxest import failures, fit, fitting
-from jaxest.covariance import Covariance, Diagonal, Isotropic
+from jaxest import failures, fitting, planning
+from jaxest import groups as grouping
+from jaxest.checks import NanPolicy, check, check_choice, require_variance
+from jaxest.covariance import AR, Covariance, is_correlated
 from jaxest.fit import Fit
-from jaxest.host.dispatch import run
-from jaxest.problem import Options, Problem, batch_ndims, check
+from jaxest.problem import Options, Problem, is_wide, run_problem
 
-NanPolicy = Literal["propagate", "omit"]
+Robust = Literal["HC0", "HC1", "HC2", "HC3"] | None
 Scale = ArrayLike | Literal["estimate"] | None
 
 
@@ -24,6 +24,9 @@ def lse(
     nan_policy: NanPolicy = "propagate",
     axis: int = -1,
     scale: Scale = None,
+    robust: Robust = None,
+    groups: Any = None,
+    num_groups: int | None = None,
 ) -> Fit:
     """Least squares: β̂ = (XᴴX)⁻¹Xᴴy, with error covariance σ²(XᴴX)⁻¹.
 
@@ -34,16 +37,24 @@ def lse(
         X: The design, `(..., n, p)`. No intercept is added.
         y: The responses, `(..., n)`.
         where: Boolean, like `y`: the rows to use. The others may hold anything.
-        nan_policy: With `"omit"`, rows that hold NaN are excluded. By default they fail their problem.
+        nan_policy: `"omit"` excludes rows that hold NaN. By default they fail their problem.
         axis: The row axis of `y`, `weights` and `where`.
         scale: σ². By default, or with `"estimate"`, it is rss / dof.
+        robust: Makes `cov` the sandwich estimate, which holds under unequal variances. HC0 weighs
+            each row by its squared residual, HC1 by that times nobs / dof, and HC2 and HC3 by that
+            over 1 − leverage and its square.
+        groups: A label per row of a long table, with X `(N, p)` and y `(N,)`. There is one problem
+            per label, in the order of `fit.groups`.
+        num_groups: Says that the labels are 0 to num_groups − 1, so that they can be traced.
 
     >>> X = np.column_stack([np.ones(4), np.arange(4)])
     >>> jaxest.lse(X, [[1, 3, 2, 5], [0, 1, 2, 3]]).coef.round(6) + 0
     array([[1.1, 1.1],
            [0. , 1. ]])
     """
-    return _least_squares(Problem(X, y, where=where), scale, nan_policy, axis)
+    return _least_squares(
+        Problem(X, y, where=where), scale, robust, nan_policy, axis, groups, num_groups
+    )
 
 
 def wls(
@@ -56,6 +67,9 @@ def wls(
     nan_policy: NanPolicy = "propagate",
     axis: int = -1,
     scale: Scale = None,
+    robust: Robust = None,
+    groups: Any = None,
+    num_groups: int | None = None,
 ) -> Fit:
     """Weighted or generalised least squares for noise of covariance σ²V.
 
@@ -64,7 +78,7 @@ def wls(
 
     Args:
         weights: Like `y`, and proportional to 1 / variance. A row of weight 0 is excluded.
-        noise: V, as a covariance type. With `where`, the kept rows have their marginal covariance.
+        noise: V, as a covariance type. With `where`, kept rows have their marginal covariance.
         scale: σ². By default it is estimated with `weights`, and 1 with `noise`.
 
     >>> fit = jaxest.wls(np.ones((2, 1)), [0, 5], noise=jaxest.Diagonal([1, 4]))
@@ -73,10 +87,12 @@ def wls(
     """
     if (weights is None) == (noise is None):
         raise ValueError(
-            f"wls takes one of weights= and noise=, but it got {'neither' if noise is None else 'both'}. "
-            "Pass weights= for relative precisions, noise= for a known covariance, or call lse."
+            f"wls got {'neither' if noise is None else 'both'} of weights= and noise=. Pass "
+            "weights= for relative precisions or noise= for a known covariance, or call lse."
         )
-    return _least_squares(Problem(X, y, weights, where, noise), scale, nan_policy, axis)
+    return _least_squares(
+        Problem(X, y, weights, where, noise), scale, robust, nan_policy, axis, groups, num_groups
+    )
 
 
 def lmmse(
@@ -90,6 +106,8 @@ def lmmse(
     where: ArrayLike | None = None,
     nan_policy: NanPolicy = "propagate",
     axis: int = -1,
+    groups: Any = None,
+    num_groups: int | None = None,
 ) -> Fit:
     """The linear minimum mean-square error estimate of a β with mean μ and covariance P.
 
@@ -106,16 +124,10 @@ def lmmse(
     >>> fit.coef, fit.log_evidence.round(6)
     (array([1., 1.]), np.float64(-2.968245))
     """
-    _require(y=y, noise=noise, prior=prior)
-    problem, options = check(
-        Problem(X, y, weights, where, noise, prior, prior_mean), nan_policy, axis
-    )
-    if weights is not None and not isinstance(problem.noise, Isotropic):
-        raise ValueError(
-            f"weights= needs a scalar or Isotropic noise, not {type(problem.noise).__name__}. "
-            "Fold the weights into the noise covariance."
-        )
-    return _reported(_run(fitting.posterior, problem, options))
+    given = Problem(X, y, weights, where, noise, prior, prior_mean)
+    problem, options = check(given, nan_policy, axis, required=("y", "noise", "prior"))
+    require_variance(problem)
+    return _fit(fitting.posterior, problem, options, grouping.check(groups, num_groups, problem, y))
 
 
 def error_cov(
@@ -123,16 +135,21 @@ def error_cov(
     *,
     noise: Covariance | ArrayLike = 1.0,
     prior: Covariance | ArrayLike | None = None,
+    true_noise: Covariance | ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Inexact[Array, "*batch p p"]:
     """The error covariance that a design will give, before any y exists.
 
     It is (XᴴΣ⁻¹X)⁻¹, that of `wls`, or with a `prior` (XᴴΣ⁻¹X + P⁻¹)⁻¹, that of `lmmse`.
+    With `true_noise`, the estimator still assumes `noise`, and the result is its error when the
+    noise in fact has that covariance. `noise=1` thus gives the error of `lse` under any noise.
 
     >>> jaxest.error_cov(np.ones((3, 1)), noise=1, prior=1)
     array([[0.25]])
     """
-    return _before_data(fit.covariance, Problem(X, where=where, noise=noise, prior=prior))
+    return _before_data(
+        Problem(X, where=where, noise=noise, prior=prior, true_noise=true_noise), trace=False
+    )
 
 
 def mse(
@@ -140,6 +157,7 @@ def mse(
     *,
     noise: Covariance | ArrayLike = 1.0,
     prior: Covariance | ArrayLike | None = None,
+    true_noise: Covariance | ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Float[Array, "*batch"]:
     """The mean squared error E‖β̂ − β‖² that a design will give: the trace of `error_cov`.
@@ -147,50 +165,61 @@ def mse(
     >>> jaxest.mse(np.eye(3), noise=2)
     array(6.)
     """
-    return _before_data(fit.mean_squared_error, Problem(X, where=where, noise=noise, prior=prior))
+    return _before_data(
+        Problem(X, where=where, noise=noise, prior=prior, true_noise=true_noise), trace=True
+    )
 
 
-def _require(**arguments: Any) -> None:
-    for name, value in arguments.items():
-        if value is None:
-            raise TypeError(f"{name} is required, but it is None.")
-
-
-def _least_squares(given: Problem, scale: Scale, nan_policy: str, axis: int) -> Fit:
-    _require(y=given.y)
+def split_scale(scale: Scale, noise_is_known: bool) -> tuple[Any, bool]:
+    """The stated scale, if any, and whether to estimate it."""
     if isinstance(scale, str) and scale != "estimate":
         raise ValueError(f'scale must be a number, an array or "estimate", not {scale!r}.')
-    estimate = isinstance(scale, str) or (scale is None and given.noise is None)
-    problem, options = check(given._replace(scale=None if estimate else scale), nan_policy, axis)
-    return _reported(_run(fitting.least_squares, problem, options, estimate))
+    estimate = isinstance(scale, str) or (scale is None and not noise_is_known)
+    return None if estimate else scale, estimate
 
 
-def _before_data(member: Callable[[Fit], Array], given: Problem) -> Any:
-    _require(noise=given.noise)
-    value, status = _run(_member_of_fit, *check(given), member)
-    if isinstance(status, np.ndarray):
-        failures.warn(failures.describe(status))
-    return value
+def _least_squares(
+    given: Problem,
+    scale: Scale,
+    robust: Robust,
+    nan_policy: str,
+    axis: int,
+    groups: Any,
+    num_groups: int | None,
+) -> Fit:
+    check_choice("robust", robust, (None, "HC0", "HC1", "HC2", "HC3"))
+    known = given.noise is not None and not (
+        isinstance(given.noise, AR) and given.noise.var is None
+    )
+    scale, estimate = split_scale(scale, known)
+    problem, options = check(given._replace(scale=scale), nan_policy, axis, required=("y",))
+    table = grouping.check(groups, num_groups, problem, given.y)
+    if robust is None:
+        return _fit(fitting.least_squares, problem, options, table, estimate)
+    if table is None:
+        return failures.reported(
+            run_problem(fitting.least_squares, problem, options, estimate, robust)
+        )
+    fit = grouping.run_table(fitting.of_groups, problem, options, table, estimate, robust)
+    return failures.reported(dataclasses.replace(fit, _labels=table.labels))
 
 
-def _member_of_fit(
-    problem: Problem, options: Options, member: Callable[[Fit], Array]
-) -> tuple[Array, Array]:
-    if problem.prior is None:
-        result = fitting.least_squares(problem, options, estimate_scale=False)
-    else:
-        result = fitting.posterior(problem, options)
-    return member(result), result.status
+def _fit(
+    function: Any, problem: Problem, options: Options, table: grouping.Table | None, *static: Any
+) -> Fit:
+    if table is not None:
+        problem, options = (
+            grouping.reduce(problem, options, table),
+            options._replace(omit_nan=False),
+        )
+    direct = not is_correlated(problem.noise) and not is_wide(*problem.X.shape[-2:], problem.prior)
+    fit = run_problem(function, problem, options._replace(exact_in_kernel=direct), *static)
+    return failures.reported(
+        fit if table is None else dataclasses.replace(fit, _labels=table.labels)
+    )
 
 
-def _run(function: Callable[..., Any], problem: Problem, options: Options, *static: Any) -> Any:
-    n, p = problem.X.shape[-2:]
-    correlated = problem.noise is not None and not isinstance(problem.noise, Isotropic | Diagonal)
-    work = n * (n + p) if correlated and (problem.where is not None or options.omit_nan) else 0
-    return run(function, (problem,), (batch_ndims(problem),), options, *static, work=work)
-
-
-def _reported(result: Fit) -> Fit:
-    if isinstance(result.status, np.ndarray):
-        failures.warn(failures.describe(result.status))
-    return result
+def _before_data(given: Problem, trace: bool) -> Any:
+    problem, options = check(given, required=("noise",))
+    require_variance(problem)
+    return failures.reported(run_problem(planning.expected_error, problem, options, trace)).value

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ _CAUSES = {
     Status.RANK_DEFICIENT: "the minimum-norm solution is given",
     Status.NO_DATA: "no row is in use",
     Status.NONFINITE: 'NaN or inf is in use; nan_policy="omit" skips rows with NaN',
-    Status.INVALID_COVARIANCE: "a negative weight or variance, or an asymmetric or indefinite matrix",
+    Status.INVALID_COVARIANCE: "a negative weight or variance, or an invalid covariance",
 }
 
 
@@ -49,3 +50,10 @@ def warn(message: str | None) -> None:
     while frame.f_back and Path(__file__).parent in Path(frame.f_code.co_filename).parents:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, EstimationWarning, stacklevel=level)
+
+
+def reported(result: Any) -> Any:
+    """`result`, after one warning about its statuses if it came from a NumPy call."""
+    if isinstance(result.status, np.ndarray):
+        warn(describe(result.status))
+    return result

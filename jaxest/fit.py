@@ -2,21 +2,49 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int
 
-from jaxest import failures
+from jaxest import failures, members, tails
 from jaxest.host.arrays import as_array, is_jax
 from jaxest.host.dispatch import run
-from jaxest.kernels.dense import finite, hermitian
-from jaxest.kernels.product import matmul, matvec
-from jaxest.kernels.sums import trailing
-from jaxest.kernels.types import Status, has_estimate
+from jaxest.host.stored import Stored
+from jaxest.kernels.types import Status
+from jaxest.labels import Labels
 from jaxest.uncertainty import Uncertainty
+
+
+class Contrast(NamedTuple):
+    """A two-sided test of cᵀβ = 0: on Student's t where the scale was estimated, else the normal.
+
+    >>> jaxest.lse(np.ones((4, 1)), np.ones(4), scale=1).contrast([1]).t
+    array(2.)
+    """
+
+    estimate: Array
+    stderr: Array
+    """inf where the contrast is not estimable."""
+    t: Array
+    """estimate / stderr. For complex data, |t|² follows F(2, 2 dof)."""
+    pvalue: Array
+
+
+class FTest(NamedTuple):
+    """A joint test of Cβ = 0. It is NaN where a row of C is not estimable.
+
+    >>> jaxest.lse(np.eye(2), [3, 4], scale=1).f_test(np.eye(2)).statistic.round(6)
+    np.float64(12.5)
+    """
+
+    statistic: Array
+    pvalue: Array
+    df_num: Array
+    df_denom: Array | None
+    """None where the scale is known: df_num · statistic then follows χ²."""
 
 
 @jax.tree_util.register_dataclass
@@ -49,6 +77,13 @@ class Fit:
     _r2: Array | None
     _log_evidence: Array | None
     _axis: int = dataclasses.field(metadata={"static": True})
+    _robust: bool = dataclasses.field(default=False, metadata={"static": True})
+    _labels: Labels | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """The sorted labels of a long table, one per problem."""
+        return None if self._labels is None else self._labels.values
 
     @property
     def ok(self) -> Bool[Array, "*batch"]:
@@ -57,23 +92,23 @@ class Fit:
 
     @property
     def cov(self) -> Inexact[Array, "*batch p p"]:
-        """The error covariance E[(β̂ − β)(β̂ − β)ᴴ]. An undetermined coefficient's variance is inf."""
-        return self._read(covariance)
+        """The error covariance E[(β̂ − β)(β̂ − β)ᴴ], with variance inf for what is undetermined."""
+        return self._read(members.covariance)
 
     @property
     def stderr(self) -> Float[Array, "*batch p"]:
         """The root of the diagonal of `cov`."""
-        return self._read(standard_errors)
+        return self._read(members.standard_errors)
 
     @property
     def mse(self) -> Float[Array, "*batch"]:
         """The mean squared error E‖β̂ − β‖², which is the trace of `cov`."""
-        return self._read(mean_squared_error)
+        return self._read(members.mean_squared_error)
 
     @property
     def scale(self) -> Float[Array, "*batch"]:
         """σ² in Σ = σ²V: as stated, or estimated as rss / dof, which is NaN if `dof` is 0."""
-        return self._read(_scale)
+        return self._read(members.scale)
 
     @property
     def nobs(self) -> Int[Array, "*batch"]:
@@ -92,7 +127,7 @@ class Fit:
 
     @property
     def cond(self) -> Float[Array, "*batch"]:
-        """An estimate, within √p, of the condition number of the whitened design with unit columns."""
+        """The condition number of the whitened design with unit columns, to within a factor √p."""
         return self._per_problem(self._cond)
 
     @property
@@ -104,26 +139,101 @@ class Fit:
 
     @property
     def log_evidence(self) -> Float[Array, "*batch"]:
-        """From `lmmse`: log N(y; Xμ, XPXᴴ + Σ). Flat directions are integrated against unit density."""
+        """From `lmmse`: log N(y; Xμ, XPXᴴ + Σ), with unit density along flat directions."""
         if self._log_evidence is None:
             raise AttributeError("log_evidence needs a prior. Fit with jaxest.lmmse.")
         return self._log_evidence
 
-    def predict(self, X: ArrayLike) -> Inexact[Array, "*batch m"]:
+    def predict(self, X: ArrayLike, *, groups: Any = None) -> Inexact[Array, "*batch m"]:
         """The fitted mean Xβ̂ at new rows `(..., m, p)`. The rows come out on the fit's `axis`.
+
+        With `groups`, X is `(m, p)`, and each row is predicted by the problem with its label.
 
         >>> jaxest.lse([[1, 0], [1, 1], [1, 2]], [1, 3, 5]).predict([[1, 10]])
         array([21.])
         """
-        return self._at_rows(_predict, X)
+        return self._at_rows(members.predict, X, groups)
 
-    def predict_var(self, X: ArrayLike) -> Float[Array, "*batch m"]:
+    def predict_var(self, X: ArrayLike, *, groups: Any = None) -> Float[Array, "*batch m"]:
         """The variance x cov xᴴ of `predict`, without the noise; inf where x is not estimable.
 
         >>> jaxest.lse(np.ones((4, 1)), np.zeros(4), scale=1).predict_var([[1]])
         array([0.25])
         """
-        return self._at_rows(variances, X)
+        return self._at_rows(members.variances, X, groups)
+
+    def contrast(self, c: ArrayLike) -> Contrast:
+        """Test cᵀβ = 0, for a vector `(p,)` or for each row of `(..., q, p)`.
+
+        >>> fit = jaxest.lse([[1, 0], [1, 1], [1, 2], [1, 3]], [1, 3, 2, 5])
+        >>> fit.contrast([0, 1]).pvalue.round(4)
+        np.float64(0.1685)
+        """
+        is_vector, rows = self._combinations("c", c, vector=True)
+        estimate, stderr, t = self._with_rows(members.contrast, rows)
+        dof = self._test_dof()
+        pvalue = tails.pvalue(abs(t), self._parts, None if dof is None else dof[..., None])
+        return Contrast(*(x[..., 0] if is_vector else x for x in (estimate, stderr, t, pvalue)))
+
+    def f_test(self, C: ArrayLike) -> FTest:
+        """Test Cβ = 0 jointly, for C `(..., q, p)`: F = (Cβ̂)ᴴ(C cov Cᴴ)⁺(Cβ̂) / rank C.
+
+        >>> fit = jaxest.lse([[1, 0], [1, 1], [1, 2], [1, 3]], [1, 3, 2, 5])
+        >>> fit.f_test(np.eye(2)).statistic.round(3)
+        np.float64(13.444)
+        """
+        root, rank = self._with_rows(
+            members.joint_statistic, self._combinations("C", C, vector=True)[1]
+        )
+        count, dof = rank * self._parts, self._test_dof()
+        return FTest(root**2, tails.pvalue(root, count, dof), count, dof)
+
+    def conf_int(self, level: float = 0.95) -> Inexact[Array, "*batch p 2"]:
+        """Lower and upper bounds, coef ∓ t · stderr, on the last axis.
+
+        For complex data, the bounds' real and imaginary parts are intervals for those of β.
+
+        >>> jaxest.lse(np.ones((4, 1)), np.zeros(4), scale=4).conf_int().round(2)
+        array([[-1.96,  1.96]])
+        """
+        if not isinstance(level, float | np.floating) or not 0 < level < 1:
+            raise ValueError(
+                f"level must be a number between 0 and 1, such as 0.95, not {level!r}."
+            )
+        dof = self._test_dof()
+        t = tails.critical_value(float(level), None if dof is None else dof[..., None], self.rss)
+        return run(
+            members.interval,
+            (self._unlabelled(), t),
+            (self.status.ndim, 0 if dof is None else self.status.ndim),
+        )
+
+    def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Inexact[Array, "..."]:
+        """From `lmmse`: draws from the posterior N(coef, cov), shaped `(*shape, *batch, p)`.
+
+        >>> import jax
+        >>> jaxest.lmmse([[1, 1]], [3], noise=1, prior=1).sample(jax.random.key(0), 5).shape
+        (5, 2)
+        """
+        if self._log_evidence is None:
+            raise AttributeError("sample draws from a posterior. Fit with jaxest.lmmse.")
+        if not isinstance(key, jax.Array):
+            raise TypeError(
+                f"key must be a JAX random key, such as jax.random.key(0), not {key!r}."
+            )
+        size = (
+            *np.atleast_1d(np.array(shape, int)).tolist(),
+            *self.status.shape,
+            self._uncertainty.width,
+        )
+        if is_jax(self) or isinstance(key, jax.core.Tracer):
+            normal: Any = jax.random.normal(
+                key, size, jax.dtypes.canonicalize_dtype(self.coef.dtype)
+            )
+        else:
+            with jax.enable_x64(True), jax.core.eval_context():
+                normal = np.asarray(jax.random.normal(key, size, self.coef.dtype))
+        return run(members.draws, (self._unlabelled(), normal), (self.status.ndim, len(size) - 1))
 
     def raise_if_failed(self) -> None:
         """Raise `EstimationError`, with the counts by status, unless every problem is OK."""
@@ -156,122 +266,59 @@ class Fit:
         """Compute a member, once. A traced value is not kept: it would outlive its trace."""
         value = self.__dict__.get(member.__name__)
         if value is None:
-            work = self.coef.shape[-1] ** 2 if member is covariance else 0
-            value = run(member, (self,), self.status.ndim, work=work)
+            work = self.coef.shape[-1] ** 2 if member is members.covariance else 0
+            value = run(member, (self._unlabelled(),), self.status.ndim, work=work)
             if not isinstance(value, jax.core.Tracer):
                 self.__dict__[member.__name__] = value
         return value
 
-    def _combinations(self, name: str, rows: ArrayLike) -> Any:
-        """`rows`, checked to be (..., m, p) and to broadcast with the problems."""
+    def _unlabelled(self) -> "Fit":
+        """Labels are part of the tree's structure, and new ones would compile anew."""
+        return self if self._labels is None else dataclasses.replace(self, _labels=None)
+
+    @property
+    def _parts(self) -> int:
+        return 2 if self.coef.dtype.kind == "c" else 1
+
+    def _test_dof(self) -> Any:
+        return None if self._residual_norm is None else self._parts * self.dof
+
+    def _combinations(self, name: str, rows: ArrayLike, vector: bool = False) -> tuple[bool, Any]:
+        """Whether `rows` was a vector, and `rows` as a floating array (..., m, p)."""
         array, p = as_array(name, rows), self.coef.shape[-1]
-        if array.ndim < 2 or array.shape[-1] != p:
+        if array.ndim < (1 if vector else 2) or array.shape[-1] != p:
             raise ValueError(
-                f"{name} must have shape (..., m, {p}), with the fit's {p} columns, but it has shape "
-                f"{array.shape}. For a single row, pass {name}[None]."
+                f"{name} must have shape (..., m, {p}), with the fit's {p} columns, but it has "
+                f"shape {array.shape}." + ("" if vector else f" For one row, pass {name}[None].")
             )
+        array = np.asarray(array) if isinstance(array, Stored) else array
+        if np.ma.is_masked(rows):
+            array = np.where(np.ma.getmask(rows), np.nan, array)
+        if array.dtype.kind in "biu":
+            array = array.astype(np.finfo(self.coef.dtype).dtype)
+        return array.ndim == 1, array[None] if array.ndim == 1 else array
+
+    def _with_rows(self, function: Callable[["Fit", Array], Any], rows: Any) -> Any:
         try:
-            np.broadcast_shapes(array.shape[:-2], self.status.shape)
+            np.broadcast_shapes(rows.shape[:-2], self.status.shape)
         except ValueError:
             raise ValueError(
-                f"The batch axes of {name}, {array.shape[:-2]}, do not broadcast with the fit's, "
+                f"The rows' batch axes, {rows.shape[:-2]}, do not broadcast with the fit's, "
                 f"{self.status.shape}."
             ) from None
-        if isinstance(array, jax.Array):
-            return array
-        if isinstance(rows, np.ma.MaskedArray):
-            array = np.where(rows.mask, np.nan, array)
-        narrow = array.dtype.kind in "biu" and not is_jax(self)
-        return array.astype(
-            np.result_type(array, self.coef.dtype)
-            if not narrow
-            else np.result_type(array, np.float32),
-            copy=False,
+        work = rows.shape[-2] * (1 if function is members.predict else rows.shape[-1])
+        return run(
+            function, (self._unlabelled(), rows), (self.status.ndim, rows.ndim - 2), work=work
         )
 
-    def _at_rows(self, function: Callable[["Fit", Array], Array], X: ArrayLike) -> Any:
-        rows = self._combinations("X", X)
-        work = rows.shape[-2] * (1 if function is _predict else rows.shape[-1])
-        values = run(function, (self, rows), (self.status.ndim, rows.ndim - 2), work=work)
-        return (jnp if is_jax(values) else np).moveaxis(values, -1, max(self._axis, -values.ndim))
-
-
-# The members below compute on finite stand-ins and put NaN in last. Otherwise a failed problem
-# would leak NaN into the gradient of whatever it shares with the others.
-
-
-def _or_nan(value: Array, valid: Array) -> Array:
-    return jnp.where(trailing(valid, value), value, jnp.nan)
-
-
-def _scale(fit: Fit) -> Array:
-    live = has_estimate(fit.status)
-    if fit._residual_norm is None:
-        return _or_nan(jnp.ones_like(fit.rss) * (1 if fit._scale is None else fit._scale), live)
-    return _or_nan(
-        finite(fit.rss) / jnp.maximum(fit.dof, 1) + jnp.where(jnp.isinf(fit.rss), jnp.inf, 0),
-        live & (fit.dof > 0),
-    )
-
-
-def noise_level(fit: Fit) -> tuple[Array, Array]:
-    """The standard deviation that multiplies the uncertainty, and where it is known."""
-    known = has_estimate(fit.status)
-    if fit._residual_norm is not None:
-        known &= fit.dof > 0
-        dof = jnp.maximum(fit.dof, 1).astype(fit.rss.dtype)
-        return jnp.where(known, fit._residual_norm, 1) / jnp.sqrt(dof), known
-    level = jnp.ones_like(fit.rss)
-    for variance in (fit._scale, fit._variance):
-        if variance is not None:
-            level *= jnp.where(
-                variance == 0, 0, jnp.sqrt(jnp.where(known & (variance > 0), variance, 1))
+    def _at_rows(self, function: Callable[["Fit", Array], Array], X: ArrayLike, groups: Any) -> Any:
+        rows = self._combinations("X", X)[1]
+        if groups is None:
+            values = self._with_rows(function, rows)
+            return (jnp if is_jax(values) else np).moveaxis(
+                values, -1, max(self._axis, -values.ndim)
             )
-    return level, known
-
-
-def _mark(fit: Fit, rows: Array | None, value: Array, known: Array) -> Array:
-    undetermined = fit._uncertainty.undetermined(rows) & has_estimate(fit.status)[..., None]
-    return jnp.where(undetermined, jnp.inf, _or_nan(value, known))
-
-
-def _finite_rows(fit: Fit, rows: Array | None) -> tuple[Array | None, Array | bool]:
-    if rows is None:
-        return None, True
-    return finite(rows).astype(jnp.result_type(rows, fit.coef)), jnp.isfinite(rows).all(-1)
-
-
-def standard_errors(fit: Fit, rows: Array | None = None) -> Array:
-    (level, known), (rows, valid) = noise_level(fit), _finite_rows(fit, rows)
-    value = level[..., None] * fit._uncertainty.sd(rows)
-    return _mark(fit, rows, value, known[..., None] & valid)
-
-
-def variances(fit: Fit, rows: Array | None = None) -> Array:
-    (level, known), (rows, valid) = noise_level(fit), _finite_rows(fit, rows)
-    value = (level[..., None] * fit._uncertainty.sizes(rows)) ** 2
-    if (drift := fit._uncertainty.drift(rows, diagonal=True)) is not None:
-        value += level[..., None] * (level[..., None] * drift)
-    return _mark(fit, rows, value, known[..., None] & valid)
-
-
-def mean_squared_error(fit: Fit) -> Array:
-    return variances(fit).sum(-1)
-
-
-def covariance(fit: Fit) -> Array:
-    level, known = noise_level(fit)
-    level = level[..., None, None]
-    root = level * fit._uncertainty.root(None)
-    value = matmul(root, hermitian(root))
-    if (drift := fit._uncertainty.drift(None, diagonal=False)) is not None:
-        value += level * (level * drift)
-    value = _or_nan(value / 2 + hermitian(value) / 2, known)
-    undetermined = fit._uncertainty.undetermined(None) & has_estimate(fit.status)[..., None]
-    return jnp.where(undetermined[..., None] & jnp.eye(value.shape[-1], dtype=bool), jnp.inf, value)
-
-
-def _predict(fit: Fit, rows: Array) -> Array:
-    clean, valid = _finite_rows(fit, rows)
-    assert clean is not None
-    return _or_nan(matvec(clean, finite(fit.coef)), has_estimate(fit.status)[..., None] & valid)
+        if self._labels is None or rows.ndim != 2:
+            raise ValueError("groups= needs a fit made with groups=, and X of shape (m, p).")
+        index = self._labels.find(groups, len(rows))
+        return run(members.by_group, (self._unlabelled(), rows, index), 0, function)

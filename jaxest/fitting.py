@@ -6,21 +6,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxest import wide
-from jaxest.covariance import Precision
+from jaxest import groups, sandwich, wide
 from jaxest.fit import Fit
+from jaxest.kernels.segments import Segments, compress_segments
 from jaxest.kernels.solve import solve
 from jaxest.kernels.spread import spread
-from jaxest.kernels.types import Rows, Solution, Status, has_estimate
-from jaxest.noise import Whitened, variance_status, whiten
+from jaxest.kernels.types import Solution, Status, has_estimate
+from jaxest.noise import variance_status, whitened_rows
 from jaxest.prior import relative_to, standardise
-from jaxest.problem import Options, Problem, in_precision, rows_of
+from jaxest.problem import Options, Problem, in_precision, is_wide, run_problem
 from jaxest.uncertainty import Factored, Uncertainty
 
 
-def least_squares(problem: Problem, options: Options, estimate_scale: bool) -> Fit:
-    whitened = _whitened(problem, options)
+def least_squares(
+    problem: Problem, options: Options, estimate_scale: bool, robust: str | None = None
+) -> Fit:
+    whitened = whitened_rows(problem, options)
     solution, _ = solve(whitened.rows)
+    solution = solution if whitened.nobs is None else solution._replace(nobs=whitened.nobs)
     scale, variance, status = problem.scale, whitened.variance, solution.status
     if scale is not None:
         scale = scale.astype(solution.rss.dtype)
@@ -34,7 +37,7 @@ def least_squares(problem: Problem, options: Options, estimate_scale: bool) -> F
         1 - (jnp.where(live, solution.residual_norm, 0) / jnp.where(total > 0, total, 1)) ** 2
     )
     residual_norm = jnp.broadcast_to(solution.residual_norm, status.shape)
-    return _fit(
+    fit = _fit(
         solution._replace(status=status),
         Factored(solution.factor, solution.rank, None),
         variance,
@@ -44,13 +47,40 @@ def least_squares(problem: Problem, options: Options, estimate_scale: bool) -> F
         _r2=jnp.where(live & (total > 0), explained, jnp.nan),
     )
 
+    return fit if robust is None else sandwich.with_robust_errors(fit, whitened.rows, robust)
+
+
+def of_groups(
+    problem: Problem,
+    options: Options,
+    codes: Array,
+    segments: Segments,
+    tiling: groups.Tiling,
+    estimate_scale: bool,
+    robust: str,
+) -> Fit:
+    """Least squares with robust errors, which need a second pass over a long table."""
+    rows = groups.row_part(problem)
+    compressed = groups.with_arguments(
+        groups.reduced(rows, options, codes, segments, tiling), problem
+    )
+    fit = run_problem(least_squares, compressed, options._replace(omit_nan=False), estimate_scale)
+    return sandwich.with_robust_errors(
+        fit,
+        whitened_rows(rows, options).rows,
+        robust,
+        codes,
+        lambda rows: compress_segments(rows, segments, *tiling),
+    )
+
 
 def posterior(problem: Problem, options: Options) -> Fit:
-    whitened = _whitened(problem, options)
+    whitened = whitened_rows(problem, options)
     rows, variance, (n, p) = whitened.rows, whitened.variance, whitened.rows.X.shape[-2:]
-    is_wide = wide.is_wide(n, p) and not isinstance(problem.prior, Precision)
     covariance = in_precision(problem.prior, options.dtype)
-    prior, status, logdet = standardise(covariance, p, options.dtype, square=not is_wide)
+    prior, status, logdet = standardise(
+        covariance, p, options.dtype, square=not is_wide(n, p, problem.prior)
+    )
     if problem.prior_mean is not None:
         prior = prior._replace(mean=problem.prior_mean.astype(options.dtype))
     if variance is not None:
@@ -60,19 +90,21 @@ def posterior(problem: Problem, options: Options) -> Fit:
     rows = rows._replace(status=status if rows.status is None else jnp.maximum(rows.status, status))
 
     uncertainty: Uncertainty
-    if is_wide:
+    if is_wide(n, p, problem.prior):
         solution, uncertainty = wide.solve(rows, prior)
     else:
         solution, drift = solve(rows, prior)
         uncertainty = Factored(solution.factor, solution.rank, drift)
 
+    nobs, noise_logdet = whitened.counted()
+    solution = solution if whitened.nobs is None else solution._replace(nobs=nobs)
     proper = solution.status == Status.OK.value
     unit = 1.0 if variance is None else variance
     dimension = (solution.nobs - prior.flat.sum(-1)).astype(solution.rss.dtype)
     is_complex = options.dtype.kind == "c"
     deviance = jnp.where(proper, solution.misfit, 0) / unit + jnp.where(proper, solution.logdet, 0)
     deviance += dimension * jnp.log((math.pi if is_complex else 2 * math.pi) * unit)
-    deviance += logdet + whitened.logdet - _log_weights(rows)
+    deviance += logdet + noise_logdet
     if variance is not None and prior.precision is not None:
         # The precision was multiplied by the variance after its constant was taken.
         deviance -= (p - prior.flat.sum(-1)) * jnp.log(variance / jax.lax.stop_gradient(variance))
@@ -80,21 +112,6 @@ def posterior(problem: Problem, options: Options) -> Fit:
     return _fit(
         solution, uncertainty, variance, options, _log_evidence=evidence.astype(solution.rss.dtype)
     )
-
-
-def _whitened(problem: Problem, options: Options) -> Whitened:
-    rows = rows_of(problem, options)
-    if rows.y.shape[-1] > 0:
-        return whiten(rows, in_precision(problem.noise, options.dtype))
-    # The kernels need a row to work on: an excluded one stands for none.
-    batch = jnp.broadcast_shapes(
-        rows.X.shape[:-2], *(x.shape[: rows.y.ndim - 1] for x in jax.tree.leaves(problem))
-    )
-    X, y = (
-        jnp.zeros((*batch, 1, rows.X.shape[-1]), options.dtype),
-        jnp.zeros((*batch, 1), options.dtype),
-    )
-    return Whitened(Rows(X, y, mask=jnp.zeros(y.shape, bool)))
 
 
 def _fit(
@@ -121,10 +138,3 @@ def _fit(
         _axis=options.axis,
         **optional,
     )
-
-
-def _log_weights(rows: Rows) -> Array | float:
-    if rows.weights is None:
-        return 0.0
-    w = rows.weights if rows.mask is None else jnp.where(rows.mask, rows.weights, 0)
-    return jnp.log(jnp.where((w > 0) & jnp.isfinite(w), w, 1)).sum(-1)

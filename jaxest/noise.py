@@ -6,10 +6,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxest.covariance import Covariance, Dense, Diagonal, Factor, Isotropic, Precision
+from jaxest import autoregression
+from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, Precision
+from jaxest.kernels.batches import batch_shape
 from jaxest.kernels.dense import as_diagonal, finite, hermitian, real_diagonal, solve_lower
 from jaxest.kernels.roots import definite_root
 from jaxest.kernels.types import Rows, Status, flag, used
+from jaxest.problem import Options, Problem, in_precision, rows_of
 
 
 class Whitened(NamedTuple):
@@ -19,6 +22,22 @@ class Whitened(NamedTuple):
     variance: Array | None = None  # None is 1
     logdet: Array | float = 0.0  # of the covariance that the whitening removed
     constant: Array | None = None  # what a column of ones became, if it changed
+    nobs: Array | None = None  # the rows in use, if these rows are compressed from them
+
+    def log_weights(self) -> Array:
+        """Per row, and 0 where it is excluded."""
+        rows = self.rows
+        if rows.weights is None:
+            return jnp.zeros((1,) * (rows.y.ndim - 1) + rows.y.shape[-1:], rows.y.real.dtype)
+        w = rows.weights if rows.mask is None else jnp.where(rows.mask, rows.weights, 0)
+        return jnp.log(jnp.where((w > 0) & jnp.isfinite(w), w, 1))
+
+    def counted(self) -> tuple[Array, Array]:
+        """The rows in use, and the log determinant of their noise covariance at unit variance."""
+        return (
+            self.rows.nobs() if self.nobs is None else self.nobs,
+            self.logdet - self.log_weights().sum(-1),
+        )
 
 
 def variance_status(variance: Array, valid: Array) -> Array:
@@ -28,7 +47,25 @@ def variance_status(variance: Array, valid: Array) -> Array:
     )
 
 
-def whiten(rows: Rows, noise: Covariance | None) -> Whitened:
+def whitened_rows(problem: Problem, options: Options) -> Whitened:
+    rows, noise = rows_of(problem, options), in_precision(problem.noise, options.dtype)
+    if problem.census is not None:
+        nobs, logdet, status = problem.census
+        mask = jnp.broadcast_to((nobs > 0)[..., None], (*nobs.shape, rows.y.shape[-1]))
+        whitened = _whiten(rows._replace(mask=mask, status=status), noise)
+        return whitened._replace(logdet=logdet, constant=problem.constant, nobs=nobs)
+    if rows.y.shape[-1] > 0:
+        return _whiten(rows, noise)
+    # The kernels need a row to work on: an excluded one stands for none.
+    batch = batch_shape(problem, rows.y.ndim - 1)
+    X, y = (
+        jnp.zeros((*batch, 1, rows.X.shape[-1]), options.dtype),
+        jnp.zeros((*batch, 1), options.dtype),
+    )
+    return Whitened(Rows(X, y, mask=jnp.zeros(y.shape, bool)))
+
+
+def _whiten(rows: Rows, noise: Covariance | None) -> Whitened:
     real = jnp.finfo(rows.y.dtype).dtype
     if noise is None:
         return Whitened(rows)
@@ -40,6 +77,11 @@ def whiten(rows: Rows, noise: Covariance | None) -> Whitened:
         otherwise = jnp.where(jnp.isnan(var), jnp.nan, -1).astype(real)
         weights = jnp.where(var > 0, 1 / jnp.where(var > 0, var, 1), otherwise)
         return Whitened(rows._replace(weights=weights))
+    if isinstance(noise, AR):
+        ar = autoregression.process(jnp.asarray(noise.coefs, jnp.result_type(noise.coefs, real)))
+        transform, logdet = autoregression.whitener(ar, rows.y.shape[-1], rows.mask)
+        variance = None if noise.var is None else jnp.asarray(noise.var, real)
+        return decorrelate(rows, transform, logdet, ar.status)._replace(variance=variance)
     T, status = _marginal_root(noise, rows.mask)
     T = T.astype(jnp.result_type(T, real))
     logdet = 2 * jnp.log(real_diagonal(T)).sum(-1)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.covariance import Covariance, Dense, Diagonal, Factor, Isotropic, Precision
+from jaxest import autoregression
+from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, Precision
 from jaxest.kernels.dense import as_diagonal, finite, hermitian, hermitian_part, real_diagonal
 from jaxest.kernels.product import matmul
 from jaxest.kernels.roots import semidefinite_root
@@ -33,8 +34,28 @@ def standardise(
         return _dense(jnp.asarray(covariance.matrix), dtype)
     if isinstance(covariance, Factor):
         return _factor(jnp.asarray(covariance.L, dtype), square)
+    if isinstance(covariance, AR):
+        ar, var = (
+            autoregression.process(jnp.asarray(covariance.coefs, dtype)),
+            jnp.asarray(covariance.var, jnp.finfo(dtype).dtype),
+        )
+        L = autoregression.colour(ar, jnp.expand_dims(jnp.eye(p, dtype=dtype), range(var.ndim)))
+        prior, status, _ = _dense(var[..., None, None] * matmul(L, hermitian(L)), dtype)
+        return Standardised(prior, jnp.maximum(status, ar.status))
     assert isinstance(covariance, Precision)
     return _precision(jnp.asarray(covariance.matrix), dtype)
+
+
+def as_matrix(covariance: Covariance, p: int, dtype: jnp.dtype) -> Array:
+    """A proper prior's covariance matrix, differentiably."""
+    if isinstance(covariance, Precision):
+        return jnp.linalg.inv(hermitian_part(jnp.asarray(covariance.matrix, dtype)))
+    prior, status, _ = standardise(covariance, p, dtype)
+    assert prior.cov is not None
+    matrix = as_diagonal(prior.cov).astype(dtype) if prior.is_diagonal else prior.cov
+    return jnp.where(
+        trailing((status == Status.OK.value) & ~prior.flat.any(-1), matrix), matrix, jnp.nan
+    )
 
 
 def relative_to(prior: Prior, variance: Array) -> Prior:
@@ -92,8 +113,8 @@ def _factor(L: Array, square: bool) -> Standardised:
 def _precision(matrix: Array, dtype: jnp.dtype) -> Standardised:
     roots = semidefinite_root(matrix)
     basis, precision = roots.basis.astype(dtype), hermitian_part(finite(matrix)).astype(dtype)
-    # The log pseudo-determinant, less its value: the trace is exact to first order, and `logdet`
-    # to every order while the null space stays put.
+    # The log pseudo-determinant, less its value. Its first derivative is exact at constant rank,
+    # and the higher ones while the null space stays put.
     proper = jnp.where(roots.null[..., None, :], 0, basis)
     proper -= matmul(basis - proper, matmul(hermitian(basis - proper), proper))
     change = matmul(hermitian(proper), matmul(precision - lax.stop_gradient(precision), proper))

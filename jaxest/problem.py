@@ -1,20 +1,28 @@
-"""Check the arguments of a call, and hold them as one pytree."""
+"""A batch of problems as one pytree."""
 
 import dataclasses
-import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxest.covariance import Covariance, Diagonal, Isotropic
-from jaxest.host.arrays import as_array, is_jax, result_dtype
-from jaxest.kernels.exact import to_words
+from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, Precision, is_correlated
+from jaxest.host.dispatch import run
+from jaxest.kernels.dense import finite, with_value
+from jaxest.kernels.exact import from_words, words_of
 from jaxest.kernels.types import Rows
+from jaxest.kernels.x64 import in_double
 
-COVARIANCE_TYPES = "Isotropic(var), Diagonal(var), Dense(matrix), Factor(L) or Precision(matrix)"
+
+class Census(NamedTuple):
+    """What compressed rows no longer show."""
+
+    nobs: Array
+    logdet: Array  # of the noise covariance that they were whitened by
+    status: Array
 
 
 class Problem(NamedTuple):
@@ -29,6 +37,9 @@ class Problem(NamedTuple):
     prior_mean: Any = None
     scale: Any = None
     exact: Any = None  # see `Rows`
+    true_noise: Any = None
+    census: Any = None  # set where X and y are compressed, along with
+    constant: Any = None  # what a column of ones became
 
 
 class Options(NamedTuple):
@@ -37,71 +48,12 @@ class Options(NamedTuple):
     dtype: np.dtype
     omit_nan: bool
     axis: int  # counted from the end
+    exact_in_kernel: bool = False  # the design reaches `kernels.solve` untouched
 
 
-CORE_AXES = Problem(X=2, y=1, weights=1, where=1, prior_mean=1, scale=0, exact=3)
-
-
-def check(given: Problem, nan_policy: str = "propagate", axis: int = -1) -> tuple[Problem, Options]:
-    """Raise on a wrong shape, type or option. Values are not looked at."""
-    check_choice("nan_policy", nan_policy, ("propagate", "omit"))
-    _check_indexes(given)
-    X = as_array("X", given.X)
-    if X.ndim < 2 or X.shape[-1] == 0:
-        raise ValueError(
-            f"X must have shape (..., n, p) with at least one column, but it has shape {X.shape}. "
-            "For a single column, pass X[..., None]."
-        )
-    n, p = X.shape[-2:]
-    y = None if given.y is None else as_array("y", given.y)
-    y_ndim = None if y is None else y.ndim
-    axis = _row_axis(axis, y_ndim)
-
-    def per_row(name: str, value: Any) -> Any:
-        return None if value is None else _rows_last(name, as_array(name, value), axis, y_ndim, n)
-
-    y, weights, where = (
-        per_row("y", y),
-        per_row("weights", given.weights),
-        per_row("where", given.where),
-    )
-    _check_real("weights", weights)
-    if where is not None and where.dtype != bool:
-        raise TypeError(
-            f"where must be boolean, but it has dtype {where.dtype}. Pass a comparison such as "
-            "where=(flags > 0), with no missing values, or pass numbers as weights=."
-        )
-    for name, value in zip(Problem._fields, given, strict=True):
-        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-            if name not in ("X", "y", "weights", "where"):
-                raise ValueError(f"{name} has masked entries. Pass {name}.filled(value).")
-            kept = ~value.mask.any(-1) if name == "X" else per_row(name, ~value.mask)
-            where = kept if where is None else where & kept
-
-    mean = None if given.prior_mean is None else as_array("prior_mean", given.prior_mean)
-    if mean is not None and mean.shape[-1:] not in ((), (p,)):
-        raise ValueError(
-            f"prior_mean must have shape (..., {p}), one entry per column of X, or be a scalar, "
-            f"but it has shape {mean.shape}."
-        )
-    scale = None if given.scale is None else as_array("scale", given.scale)
-    _check_real("scale", scale)
-    noise = _check_covariance("noise", given.noise, n, "row")
-    prior = _check_covariance("prior", given.prior, p, "column")
-
-    problem = Problem(X, y, weights, where, noise, prior, mean, scale)
-    _check_broadcast(problem)
-    dtype = result_dtype(jax.tree.leaves(problem))
-    if mean is not None and mean.ndim == 0:
-        problem = problem._replace(prior_mean=mean.repeat(p))
-    if is_jax(problem):
-        problem = _beside_jax(problem, dtype)
-    return problem, Options(dtype, nan_policy == "omit", axis)
-
-
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+CORE_AXES = Problem(
+    X=2, y=1, weights=1, where=1, prior_mean=1, scale=0, exact=3, census=0, constant=1
+)
 
 
 def batch_ndims(problem: Problem) -> Problem:
@@ -109,8 +61,8 @@ def batch_ndims(problem: Problem) -> Problem:
 
     def count(value: Any, core: int) -> Any:
         if isinstance(value, Covariance):
-            return _map_fields(value, lambda name, array: array.ndim - value.core_axes[name])
-        return None if value is None else max(0, value.ndim - core)
+            return map_fields(value, lambda name, array: array.ndim - value.core_axes[name])
+        return jax.tree.map(lambda array: max(0, array.ndim - core), value)
 
     return Problem(*map(count, problem, CORE_AXES))
 
@@ -143,136 +95,65 @@ def in_precision(covariance: Any, dtype: np.dtype) -> Any:
             else array.astype(dtype if jnp.iscomplexobj(array) else jnp.finfo(dtype).dtype)
         )
 
-    return None if covariance is None else _map_fields(covariance, cast)
+    return None if covariance is None else map_fields(covariance, cast)
 
 
-def _map_fields(covariance: Any, function: Any) -> Any:
+def map_fields(covariance: Any, function: Any) -> Any:
     fields = {name: getattr(covariance, name) for name in covariance.core_axes}
     return dataclasses.replace(
         covariance, **{name: function(name, v) for name, v in fields.items() if v is not None}
     )
 
 
-def _check_indexes(given: Problem) -> None:
-    """pandas would match rows by label, and arrays match them by position."""
-    labelled = [
-        (name, value.index)
-        for name, value in zip(("X", "y", "weights", "where"), given, strict=False)
-        if hasattr(value, "iloc") and (name == "X" or value.ndim == 1)
-    ]
-    for name, index in labelled[1:]:
-        first, reference = labelled[0]
-        if len(index) == len(reference) and not index.equals(reference):
-            raise ValueError(
-                f"{first} and {name} have different pandas indexes. Pass {name}.loc[{first}.index] "
-                f"to match rows by label, or {name}.to_numpy() to match them by position."
-            )
+def is_wide(n: int, p: int, prior: Covariance | None) -> bool:
+    """Whether the LMMSE takes the n×n form."""
+    return p > max(32, 4 * n) and prior is not None and not isinstance(prior, Precision)
 
 
-def _row_axis(axis: int, ndim: int | None) -> int:
-    try:
-        axis = operator.index(axis)
-    except TypeError:
-        raise TypeError(f"axis must be an integer, not {axis!r}.") from None
-    if ndim and not -ndim <= axis < ndim:
-        raise ValueError(f"axis={axis} is out of range for y, which has {ndim} axes.")
-    return axis % ndim - ndim if ndim else -1
+def batch_of(problem: Problem) -> tuple[int, ...]:
+    pairs = zip(jax.tree.leaves(problem), jax.tree.leaves(batch_ndims(problem)), strict=True)
+    return np.broadcast_shapes(*(leaf.shape[:count] for leaf, count in pairs))
 
 
-def _rows_last(name: str, array: Any, axis: int, y_ndim: int | None, n: int) -> Any:
-    """A vector is the rows themselves. Anything else lines up with y from the right."""
-    own = -1 if array.ndim == 1 else axis
-    if array.ndim >= -own and array.shape[own] == n:
-        return array if own == -1 else array.transpose(*np.delete(range(array.ndim), own), own)
-    if array.ndim == 2 and array.shape == (n, 1):
-        remedy = f"Pass {name}[:, 0]."
-    elif n in array.shape and name == "y":
-        remedy = f"To fit along the axis of that length, pass axis={array.shape.index(n)}."
-    elif name == "y":
-        remedy = "X has shape (..., n, p) and y has shape (..., n)."
-    else:
-        remedy = "Pass one entry per row, or an array shaped like y; the row axis never broadcasts."
-    raise ValueError(
-        f"{name} must have the {n} rows of X on axis {axis}, but it has shape {array.shape}. {remedy}"
+def run_problem(
+    function: Callable[..., Any], problem: Problem, options: Options, *static: Any
+) -> Any:
+    """`function(problem, options, *static)`, on the caller's kind of arrays."""
+    n, p = problem.X.shape[-2:]
+    work = 0
+    if (
+        is_correlated(problem.noise)
+        or problem.true_noise is not None
+        or is_wide(n, p, problem.prior)
+    ):
+        gaps = problem.where is not None or options.omit_nan
+        own = gaps or any(jax.tree.leaves((batch_ndims(problem).noise, batch_ndims(problem).prior)))
+        work = own * n * (p if isinstance(problem.noise, AR | Isotropic | Diagonal) else n + p)
+    return run(
+        unrounded, (problem,), (batch_ndims(problem),), function, options, *static, work=work
     )
 
 
-def _check_real(name: str, array: Any) -> None:
-    if array is not None and array.dtype.kind == "c":
-        raise TypeError(f"{name} must be real, but it has dtype {array.dtype}. Pass its real part.")
+def unrounded(problem: Problem, function: Callable[..., Any], options: Options, *args: Any) -> Any:
+    """Call `function` in double precision if only that keeps the design exact."""
+    if problem.exact is None or options.exact_in_kernel:
+        return function(problem, options, *args)
+
+    def call() -> Any:
+        result = function(
+            restored(problem), options._replace(dtype=np.promote_types(options.dtype, float)), *args
+        )
+        return (
+            result._replace(exact=words_of(lax.stop_gradient(result.X)))
+            if isinstance(result, Problem)
+            else result
+        )
+
+    return in_double(call, like=options.dtype)
 
 
-def _check_covariance(role: str, value: Any, size: int, unit: str) -> Covariance | None:
-    if value is None:
-        return None
-    if not isinstance(value, Covariance):
-        if isinstance(value, str | type) or as_array(role, value).ndim > 0:
-            came = (
-                repr(value)
-                if isinstance(value, str | type)
-                else f"an array of shape {np.shape(value)}"
-            )
-            raise TypeError(
-                f"{role} must be a scalar or say what it holds, but it is {came}. "
-                f"Pass jaxest.{COVARIANCE_TYPES}."
-            )
-        value = Isotropic(value)
-    kind = type(value).__name__
-
-    def checked(field: str, array: Any) -> Any:
-        name, core = f"{role}={kind}({field})", value.core_axes[field]
-        if isinstance(array, np.ma.MaskedArray):
-            array = array.astype(np.result_type(array, np.float32)).filled(np.nan)
-        array = as_array(name, array)
-        if field == "var":
-            _check_real(name, array)
-        expected = {"var": (size,) * core, "matrix": (size, size), "L": (size, "k")}[field]
-        actual = array.shape[array.ndim - core :] if array.ndim >= core else None
-        if actual is None or any(e not in (a, "k") for a, e in zip(actual, expected, strict=True)):
-            raise ValueError(
-                f"{name} must have shape (..., {', '.join(map(str, expected))}), as X has {size} "
-                f"{unit}s, but it has shape {array.shape}."
-            )
-        return array
-
-    return _map_fields(value, checked)
-
-
-def _check_broadcast(problem: Problem) -> None:
-    batches = [
-        (name, leaf.shape[:count])
-        for name, value, counts in zip(Problem._fields, problem, batch_ndims(problem), strict=True)
-        if value is not None
-        for leaf, count in zip(jax.tree.leaves(value), jax.tree.leaves(counts), strict=True)
-        if count
-    ]
-    if len({shape for _, shape in batches}) > 1:
-        try:
-            np.broadcast_shapes(*(shape for _, shape in batches))
-        except ValueError:
-            shapes = ", ".join(f"{name} {shape}" for name, shape in batches)
-            raise ValueError(
-                f"The batch axes do not broadcast: {shapes}. They are the axes before (n, p) in X "
-                "and beside the row axis in y; insert an axis of length 1 where one is shared."
-            ) from None
-
-
-def _beside_jax(problem: Problem, dtype: np.dtype) -> Problem:
-    """NumPy arguments as JAX should get them: integers not wrapped, and the design not rounded."""
-    X, real = problem.X, np.finfo(dtype).dtype
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) or leaf.dtype == bool:
-            return leaf
-        single = leaf.dtype.kind in "fc" and np.finfo(leaf.dtype).bits == 32
-        target = np.float32 if single else real
-        with np.errstate(over="ignore"):
-            return leaf.astype(
-                np.result_type(target, np.complex64) if leaf.dtype.kind == "c" else target,
-                copy=False,
-            )
-
-    problem = jax.tree.map(convert, problem)
-    if not isinstance(X, jax.Array) and real == np.float32 and not np.can_cast(X.dtype, dtype):
-        return problem._replace(exact=to_words(X, dtype.kind == "c"))
-    return problem
+def restored(problem: Problem) -> Problem:
+    """With the design in double precision. Only for use where x64 is on."""
+    if problem.exact is None:
+        return problem
+    return problem._replace(X=with_value(from_words(problem.exact), finite(problem.X)), exact=None)

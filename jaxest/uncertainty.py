@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import register_dataclass
 
-from jaxest.kernels.dense import finite, hermitian, inner, real_diagonal
-from jaxest.kernels.product import matmul
+from jaxest.kernels.dense import finite, hermitian, inner, real_diagonal, upper_half
+from jaxest.kernels.product import matmul, matvec
 from jaxest.kernels.sums import length
 
 
@@ -27,6 +29,15 @@ class Uncertainty(ABC):
     def undetermined(self, rows: Array | None) -> Array:
         """Which rows the data say nothing about."""
 
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """How many standard normal values a draw takes."""
+
+    @abstractmethod
+    def draw(self, normal: Array) -> Array:
+        """A vector of covariance C."""
+
     def sizes(self, rows: Array | None) -> Array:
         return length(self.root(rows))
 
@@ -36,6 +47,22 @@ class Uncertainty(ABC):
             return sd
         divisor = jnp.where(sd > 0, sd, 1)
         return sd * jnp.sqrt(1 + drift / divisor / divisor)
+
+
+@jax.custom_jvp
+def as_root(root: Array, cov: Array) -> Array:
+    """`root`, which also takes on the derivative of a covariance, as far as its span allows."""
+    return root
+
+
+@as_root.defjvp
+def _as_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (root, _), (d_root, d_cov) = primals, tangents
+    sizes = length(root)[..., None]
+    sizes = jnp.where(sizes > 0, sizes, 1)
+    inverse = jnp.linalg.pinv(root / sizes) / sizes.mT
+    change = matmul(inverse, matmul(d_cov, hermitian(inverse)))
+    return as_root(*primals), d_root + matmul(root, upper_half(change))
 
 
 def leaves_span(rows: Array | None, null: Array) -> Array:
@@ -72,3 +99,11 @@ class Factored(Uncertainty):
 
     def undetermined(self, rows: Array | None) -> Array:
         return leaves_span(rows, self.columns(null=True))
+
+    @property
+    def width(self) -> int:
+        return self.factor.shape[-1]
+
+    def draw(self, normal: Array) -> Array:
+        root = self.root(None)
+        return matvec(root if self.zeros is None else as_root(root, self.zeros), normal)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import register_dataclass
 
+from jaxest.kernels.compress import whitened
 from jaxest.kernels.dense import (
     as_diagonal,
     finite,
@@ -24,11 +25,7 @@ from jaxest.kernels.roots import definite_root
 from jaxest.kernels.solve import solve as solve_narrow
 from jaxest.kernels.sums import abs2, length
 from jaxest.kernels.types import Prior, Rows, Solution, Status, flag, has_estimate, used, weighted
-from jaxest.uncertainty import Factored, Uncertainty, leaves_span
-
-
-def is_wide(n: int, p: int) -> bool:
-    return p > max(32, 4 * n)
+from jaxest.uncertainty import Factored, Uncertainty, as_root, leaves_span
 
 
 def _times(rows: Array, matrix: Array) -> Array:
@@ -98,6 +95,19 @@ class Wide(Uncertainty):
             value = inner(rows, left) if diagonal else matmul(left, hermitian(rows))
         return value - lax.stop_gradient(value)
 
+    @property
+    def width(self) -> int:
+        return self.seen.shape[-1] + 2 * self.seen.shape[-2]
+
+    def draw(self, normal: Array) -> Array:
+        n = self.seen.shape[-2]
+        z, noise, flat = jnp.split(normal, [self.width - 2 * n, self.width - n], axis=-1)
+        z -= matvec(hermitian(self.seen), matvec(self.seen, z) + matvec(self.whitener, noise))
+        is_diagonal = self.prior_root.ndim == self.flat.ndim
+        return (self.prior_root * z if is_diagonal else matvec(self.prior_root, z)) + matvec(
+            self.from_flat, flat
+        )
+
     def undetermined(self, rows: Array | None) -> Array:
         if rows is None:
             flat, seen = self.flat.astype(self.gain.real.dtype), abs2(self.flat_basis).sum(-1)
@@ -111,27 +121,23 @@ class Wide(Uncertainty):
 
 def solve(rows: Rows, prior: Prior) -> tuple[Solution, Wide]:
     dtype, (n, p) = rows.y.dtype, rows.X.shape[-2:]
-    X, y, w = rows.X, rows.y, rows.weight(dtype)
+    X, w, status = whitened(rows.X, rows)
+    y = used(w, rows.y)
+    finite_y, y = jnp.isfinite(y), weighted(w, finite(y))
     if prior.mean is not None:
-        bad = ~jnp.isfinite(prior.mean).all(-1, keepdims=True)
-        y = jnp.where(bad, jnp.nan, y - matvec(finite(X), finite(prior.mean)))
-    nobs, status = jnp.full((1,) * (y.ndim - 1), n, jnp.int32), rows.status
-    assert status is not None
-    if w is not None:
-        faults = flag(w < 0, Status.INVALID_COVARIANCE), flag(~jnp.isfinite(w), Status.NONFINITE)
-        status = jnp.maximum(status, jnp.maximum(*faults).max(-1))
-        nobs, positive = (w != 0).sum(-1, dtype=jnp.int32), (w > 0) & jnp.isfinite(w)
-        w = jnp.where(positive, jnp.sqrt(jnp.where(positive, w, 1)), 0)
-        X, y = used(w[..., None], X), used(w, y)
-    status = jnp.maximum(status, flag(~jnp.isfinite(X).all((-2, -1)), Status.NONFINITE))
+        finite_y &= jnp.isfinite(prior.mean).all(-1, keepdims=True)
+        y -= matvec(X, finite(prior.mean))
+    nobs = rows.nobs()
     status = jnp.maximum(status, flag((nobs == 0) & prior.flat.any(-1), Status.NO_DATA))
-    finite_y = jnp.isfinite(y)
-    X, y = weighted(None if w is None else w[..., None], finite(X)), weighted(w, finite(y))
 
     # Flat coordinates leave the root. Its columns match them unless it is a plain factor.
     root = prior.root
     if prior.cov is not None:
         root = jnp.where(prior.flat if prior.is_diagonal else prior.flat[..., None, :], 0, root)
+        if prior.is_diagonal:
+            root = as_root(root[..., None, None], prior.cov[..., None, None])[..., 0, 0]
+        else:
+            root = as_root(root, prior.cov)
     XL, XP = _times(X, root), _times_cov(X, root, prior.cov)
     identity = jnp.broadcast_to(jnp.eye(n, dtype=dtype), (*XL.shape[:-1], n))
     T, overflow = definite_root(
@@ -185,7 +191,7 @@ def solve(rows: Rows, prior: Prior) -> tuple[Solution, Wide]:
 
 
 def _flat_basis(X: Array, flat: Array) -> tuple[Array, Array]:
-    """n orthonormal or zero columns that span the flat directions in sight, and the former's mask."""
+    """n columns, orthonormal or zero, that span the flat directions in sight; which are not zero."""
     n, count = X.shape[-2], flat.sum(-1, keepdims=True)
     one_each = flat[..., None] & (jnp.cumsum(flat, axis=-1)[..., None] == jnp.arange(1, n + 1))
     # With the flat coordinates first, QR completes its basis among them.

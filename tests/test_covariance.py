@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxest
-from jaxest import Dense, Diagonal, Factor, Isotropic, Precision, Status
+from jaxest import AR, Dense, Diagonal, Factor, Isotropic, Precision, Status
 from tests.references import (
     assert_close,
     assert_matches,
@@ -17,7 +17,7 @@ from tests.references import (
     normal,
 )
 
-KINDS = ["isotropic", "diagonal", "dense", "factor", "precision"]
+KINDS = ["isotropic", "diagonal", "dense", "factor", "precision", "ar"]
 
 
 def covariance(kind, rng, batch, size, dtype):
@@ -27,6 +27,19 @@ def covariance(kind, rng, batch, size, dtype):
         return Isotropic(var[..., 0]) if kind == "isotropic" else Diagonal(var), var[
             ..., None
         ] * np.eye(size)
+    if kind == "ar":
+        roots = (
+            0.6 * np.exp(2j * np.pi * rng.random((*batch, 2)))
+            if dtype == np.complex128
+            else np.array([0.7, -0.4])
+        )
+        coefs = np.stack([roots.sum(-1), -roots.prod(-1)], axis=-1)
+        response = [np.zeros(batch), np.ones(batch)]
+        for _ in range(200 + size):
+            response.append(coefs[..., 0] * response[-1] + coefs[..., 1] * response[-2])
+        lags = np.subtract.outer(range(size), range(-200, size)).clip(-1)
+        L = np.stack(response, axis=-1)[..., lags + 1]
+        return AR(coefs, 2.0), 2 * L @ L.conj().mT
     if kind == "factor":
         L = normal(rng, *batch, size, size + 2, dtype=dtype)
         return Factor(L), L @ L.conj().mT
@@ -172,3 +185,15 @@ def test_jit_tells_the_types_apart():
     identity = jax.jit(lambda covariance: covariance)
     for kind in Dense, Precision, Factor, Diagonal, Isotropic:
         assert type(identity(kind(np.eye(2)))) is kind
+
+
+def test_autoregressive_noise_on_a_long_series(rng):
+    n, coefs = 100_000, np.array([[0.5, 0.2], [-0.9, 0], [1.0, 0], [0.5, 0.6]])
+    X, y = normal(rng, n, 2), normal(rng, n)
+    with failures_expected():
+        fit = jaxest.wls(X, y, noise=AR(coefs))
+    assert fit.status.tolist() == [Status.OK] * 2 + [Status.INVALID_COVARIANCE] * 2
+    A = np.column_stack([X, y])
+    A = np.vstack([np.sqrt(1 - 0.81) * A[0], A[1:] + 0.9 * A[:-1]])
+    coef, rss, *_ = np.linalg.lstsq(A[:, :2], A[:, 2])
+    assert_matches(fit, {"coef": coef, "scale": rss[0] / (n - 2)}, 1)

@@ -6,19 +6,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxest.host.stored import Stored
+
 
 def as_array(name: str, value: Any) -> Any:
     """A JAX array as it is, and anything else as a NumPy array, without a copy where possible."""
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, np.ndarray | float):
+        array: Any = np.asarray(value)
+    elif hasattr(value, "dims") and hasattr(value, "data"):  # xarray
+        return as_array(name, value.data)
+    elif is_dask(value):
+        array = value
+        if np.isnan(value.shape).any():
+            raise ValueError(
+                f"{name} has an unknown shape. Call {name}.compute_chunk_sizes() first."
+            )
+    elif hasattr(value, "chunks") and hasattr(value, "shape") and value.shape:
+        array = Stored(value, tuple(range(len(value.shape))))
+    elif isinstance(value, list | tuple):
         try:
             array = np.asarray(value)
         except jax.errors.TracerArrayConversionError:
             return jnp.asarray(value)
         except ValueError as error:
             raise ValueError(
-                f"{name} is ragged. Pad its rows to one length, and exclude the padding with where=."
+                f"{name} is ragged. Pad it and exclude the padding with where=, or pass groups=."
             ) from error
     else:
         array = np.asarray(value)
@@ -29,7 +43,8 @@ def as_array(name: str, value: Any) -> Any:
             pass
     if array.dtype.kind in "mM":
         raise TypeError(
-            f"{name} has dtype {array.dtype}. Pass numbers, such as (t - t[0]) / np.timedelta64(1, 'D')."
+            f"{name} has dtype {array.dtype}. Pass numbers, such as "
+            "(t - t[0]) / np.timedelta64(1, 'D')."
         )
     if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(
@@ -37,6 +52,10 @@ def as_array(name: str, value: Any) -> Any:
             f"of dtype {array.dtype}. Pass a dense numeric array."
         )
     return array
+
+
+def is_dask(value: Any) -> bool:
+    return hasattr(value, "__dask_graph__") and hasattr(value, "chunks")
 
 
 def is_jax(tree: Any) -> bool:

@@ -18,5 +18,11 @@ def from_words(words: Array) -> Array:
     return parts[..., 0] if parts.shape[-1] == 1 else lax.complex(parts[..., 0], parts[..., 1])
 
 
+def words_of(X: Array) -> Array:
+    """The inverse of `from_words`."""
+    parts = jnp.stack([X.real, X.imag], axis=-1) if jnp.iscomplexobj(X) else X[..., None]
+    return lax.bitcast_convert_type(parts, jnp.uint32).reshape(*X.shape, -1)
+
+
 def restore(rows: Rows) -> Rows:
     return rows if rows.exact is None else rows._replace(X=from_words(rows.exact), exact=None)

@@ -115,7 +115,7 @@ class SharedDesign(NamedTuple):
     """One design X = QR, prepared so that each chunk's Gram matrices are one matrix product."""
 
     Q: Array  # (n, p), with zeros in place of the rows that spoil
-    triangles: tuple[Array, Array] | None  # R and R⁻¹, as (p, p, 1), unless Q is X
+    inverse: Array | None  # R⁻¹, as (p, p, 1), unless Q is X
     products: Array  # (p(p + 1)/2 + p + 1, n): of the pairs of columns of Q, then |X|², then 1
     spoil: Array  # (n,): 0, or inf for a row that needs QR, or NaN for one that is not finite
 
@@ -127,7 +127,7 @@ def share(X: Array, orthogonalise: bool) -> SharedDesign:
     tame = (abs2(X) < jnp.finfo(X.dtype).max / n).all(-1)
     spoil = jnp.where(tame, 0, jnp.where(jnp.isfinite(X).all(-1), jnp.inf, jnp.nan))
     Q = X = jnp.where(tame[:, None], X, 0)
-    triangles = None
+    inverse = None
     if orthogonalise:
         root, identity = jnp.linalg.qr(X, mode="r"), jnp.eye(p, dtype=X.dtype)
         root = jnp.where((abs(jnp.diag(root)) > 0).all(), root, identity)
@@ -135,10 +135,10 @@ def share(X: Array, orthogonalise: bool) -> SharedDesign:
         Q, inverse = jnp.split(
             lax.linalg.triangular_solve(root, jnp.concatenate([X, identity])), [n]
         )
-        triangles = root[..., None], inverse[..., None]
+        inverse = inverse[..., None]
     i, j = np.triu_indices(p)
     products = jnp.concatenate([jnp.conj(Q.T[i]) * Q.T[j], abs2(X.T), jnp.ones((1, n), X.dtype)])
-    return SharedDesign(Q, triangles, products, spoil.astype(X.real.dtype))
+    return SharedDesign(Q, inverse, products, spoil.astype(X.real.dtype))
 
 
 def shared_moments(design: SharedDesign, rows: Rows, centre: Array | None) -> tuple[Moments, Array]:

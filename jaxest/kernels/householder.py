@@ -8,13 +8,13 @@ from jax import Array, lax
 
 from jaxest.kernels import triangle
 from jaxest.kernels.batches import batch_shape
-from jaxest.kernels.dense import hermitian
 from jaxest.kernels.route import Route
 from jaxest.kernels.sums import abs2, length
 from jaxest.kernels.triangle import Inverse
 from jaxest.kernels.types import Prior, Rows, Solution, Status, finish, flag, used
 
-STRETCH = 1 << 15  # rows that the rescue holds at a time
+STRETCH = 1 << 15  # rows that are held at a time, so that a tall problem is never copied whole
+Fetch = Callable[[Array, int], Rows]  # from a first row and a count
 
 
 def condition(inflation: Array, p: int) -> Array:
@@ -45,7 +45,7 @@ def whitened(A: Array, w: Array | None) -> tuple[Array, Array, Array, Array]:
 
 
 def orthogonal_factors(A: Array) -> tuple[Array, Array]:
-    """Q and the square R of each A = QR. Long ones go by blocks, so rounding does not grow with n."""
+    """A = QR with a square R. Long matrices go by blocks, so rounding does not grow with n."""
     count, n, p = A.shape
     block = max(512, 8 * p)
     if n > 2 * block:
@@ -77,11 +77,9 @@ def respond(
     )
 
 
-def assemble(
-    R: Array, inverse: Inverse, response: tuple[Array, ...], nobs: Array, status: Array
-) -> Solution:
+def assemble(inverse: Inverse, response: tuple[Array, ...], nobs: Array, status: Array) -> Solution:
     coef, shift, residual_norm, penalty = response
-    p = R.shape[-1]
+    p = coef.shape[-1]
     return Solution(
         coef=coef,
         shift=shift,
@@ -90,7 +88,6 @@ def assemble(
         misfit=residual_norm**2 + penalty,
         status=jnp.maximum(status, flag(inverse.rank < p, Status.RANK_DEFICIENT)),
         factor=inverse.factor,
-        root=hermitian(inverse.range) @ R,
         logdet=inverse.logdet,
         cond=condition(inverse.inflation, p),
         rank=inverse.rank,
@@ -102,15 +99,17 @@ def with_overflow(status: Array, coef: Array, dtype: jnp.dtype) -> Array:
     return jnp.maximum(status, flag(~jnp.isfinite(coef.astype(dtype)).all(-1), Status.NONFINITE))
 
 
-def solve(
-    fetch: Callable[[Array, int], Rows], n: int, prior: Prior | None, route: Route
-) -> Solution:
-    """Solve a block of problems, whatever their condition, rank or range.
+def augmented(rows: Rows) -> Array:
+    """[X y]."""
+    shape = jnp.broadcast_shapes(rows.X.shape[:-1], rows.y.shape)
+    X, y = jnp.broadcast_to(rows.X, (*shape, rows.X.shape[-1])), jnp.broadcast_to(rows.y, shape)
+    return jnp.concatenate([X, y[..., None]], axis=-1)
 
-    `fetch(start, count)` gives some of their n rows, so that a tall problem is never copied whole.
-    """
-    rows, steps = fetch(jnp.array(0), 1), -(-n // STRETCH)
-    dtype, p, length = route.working_dtype(rows.X), rows.X.shape[-1], -(-n // steps)
+
+def triangle_of(fetch: Fetch, n: int, route: Route) -> tuple[Array, ...]:
+    """The triangle of √w [X y] for a block of problems, then the rest of what `whitened` gives."""
+    X, steps = fetch(jnp.array(0), 1).X, -(-n // STRETCH)
+    dtype, p, length = route.working_dtype(X), X.shape[-1], -(-n // steps)
 
     def reduce(step: Array) -> tuple[Array, ...]:
         start = jnp.minimum(step * length, n - length)
@@ -119,23 +118,27 @@ def solve(
         if steps > 1:  # the last stretch overlaps the one before it
             fresh = start + jnp.arange(length) >= step * length
             w = jnp.where(fresh[None], 1.0 if w is None else w, 0).astype(jnp.finfo(dtype).dtype)
-        shape = jnp.broadcast_shapes(part.X.shape[:2], part.y.shape)
-        columns = jnp.broadcast_to(part.X, (*shape, p)), jnp.broadcast_to(part.y, shape)[..., None]
-        A, *census = whitened(jnp.concatenate(columns, axis=-1, dtype=dtype), w)
+        A, *census = whitened(augmented(part).astype(dtype), w)
         return orthogonal_factors(A)[1], *census
 
     if steps == 1:
-        T, nobs, negative, nonfinite = reduce(jnp.array(0))
-    else:
-        T, nobs, negative, nonfinite = lax.map(reduce, jnp.arange(steps))
-        T = orthogonal_factors(T.swapaxes(0, 1).reshape(T.shape[1], -1, p + 1))[1]
-        nobs, negative, nonfinite = nobs.sum(0), negative.any(0), nonfinite.any(0)
+        return reduce(jnp.array(0))
+    T, nobs, negative, nonfinite = lax.map(reduce, jnp.arange(steps))
+    T = orthogonal_factors(T.swapaxes(0, 1).reshape(T.shape[1], -1, p + 1))[1]
+    return T, nobs.sum(0), negative.any(0), nonfinite.any(0)
+
+
+def solve(fetch: Fetch, n: int, prior: Prior | None, route: Route) -> Solution:
+    """Solve a block of problems, whatever their condition, rank or range."""
+    rows = fetch(jnp.array(0), 1)
+    p = rows.X.shape[-1]
+    T, nobs, negative, nonfinite = triangle_of(fetch, n, route)
     status = faults(rows, prior, nobs, negative, nonfinite)
     T = jnp.broadcast_to(T, (*batch_shape((T, status, prior), 1), p + 1, p + 1))
     R = T[:, :p, :p]
     inverse = triangle.invert(R, prior, rows.X.dtype)
     mean = None if prior is None or prior.mean is None else prior.mean[:, None]
     response = respond(R, inverse, mean, T[:, None, :p, p], abs(T[:, p:, p]))
-    solution = assemble(R, inverse, tuple(x[:, 0] for x in response), nobs, status)
+    solution = assemble(inverse, tuple(x[:, 0] for x in response), nobs, status)
     status = with_overflow(solution.status, solution.coef, rows.y.dtype)
     return finish(solution, rows.y.dtype, status, status)

@@ -34,7 +34,7 @@ class Estimate(NamedTuple):
     accurate: Array
 
 
-Triangles = Callable[[], tuple[Array, Array]]  # builds the root of z's precision, and its inverse
+Factor = Callable[[], Array]  # builds the triangle F with FFᴴ the covariance of z
 
 
 class Limits(NamedTuple):
@@ -154,10 +154,10 @@ def _first_two_rungs(
     status = householder.faults(rows, prior, moments.nobs, moments.negative, nonfinite)
 
     system, sizes = coordinates.posterior_system(moments.system, route)
-    estimate, triangles = _estimate(system, moments.energy, sizes, limits, route)
-    if shared is not None and shared.triangles is not None:
-        estimate, triangles = _change_basis(
-            estimate, triangles, sizes, shared.triangles, squares, limits, route
+    estimate, factor = _estimate(system, moments.energy, sizes, limits, route)
+    if shared is not None and shared.inverse is not None:
+        estimate, factor = _change_basis(
+            estimate, factor, sizes, shared.inverse, squares, limits, route
         )
         sizes = squares
     usable = status == Status.OK
@@ -165,22 +165,18 @@ def _first_two_rungs(
         usable &= _in_range(moments, squares, sizes)
     wanted = usable & ~estimate.accurate & (estimate.inflation < limits.two_passes)
 
-    def one_pass() -> tuple[Estimate, tuple[Array, Array]]:
-        return estimate, triangles()
+    def one_pass() -> tuple[Estimate, Array]:
+        return estimate, factor()
 
-    def two_passes() -> tuple[Estimate, tuple[Array, Array]]:
-        better, composed = _refine(
-            estimate, triangles(), fetch(), coordinates, sizes, limits, route
-        )
+    def two_passes() -> tuple[Estimate, Array]:
+        better, composed = _refine(estimate, factor(), fetch(), coordinates, sizes, limits, route)
         return better._replace(accurate=better.accurate & (wanted | estimate.accurate)), composed()
 
     if limits.two_passes > limits.one_pass:
         # The pass runs on the whole chunk, so a few problems are cheaper to leave to QR.
-        estimate, (root, inverse) = lax.cond(
-            wanted.sum() * QR_COST > len(wanted), two_passes, one_pass
-        )
+        estimate, inverse = lax.cond(wanted.sum() * QR_COST > len(wanted), two_passes, one_pass)
     else:
-        estimate, (root, inverse) = one_pass()
+        estimate, inverse = one_pass()
 
     solved = usable & estimate.accurate
     coef, penalty = coordinates.coef(estimate.z, route), coordinates.penalty(estimate.z)
@@ -198,7 +194,6 @@ def _first_two_rungs(
         misfit=rss + penalty,
         status=status,
         factor=jnp.moveaxis(coordinates.columns(inverse, route), -1, 0),
-        root=jnp.moveaxis(root, -1, 0),
         logdet=estimate.logdet,
         cond=householder.condition(
             small.column_sum(sizes * small.column_sum(abs2(inverse).swapaxes(0, 1))), p
@@ -228,7 +223,7 @@ def _in_range(moments: gram.Moments, squares: Array, sizes: Array) -> Array:
 
 def _estimate(
     system: Array, energy: Array, sizes: Array, limits: Limits, route: Route
-) -> tuple[Estimate, Triangles]:
+) -> tuple[Estimate, Factor]:
     factored = small.cholesky(system, route)
     inflation = small.column_sum(sizes * factored.variances)
     estimate = Estimate(
@@ -239,47 +234,41 @@ def _estimate(
         inflation=inflation,
         accurate=inflation < limits.one_pass,
     )
-    return estimate, factored.triangles
+    return estimate, factored.inverse
 
 
 def _change_basis(
     inner: Estimate,
-    triangles: Triangles,
+    factor: Factor,
     inner_sizes: Array,
-    outer: tuple[Array, Array],
+    inverse: Array,
     sizes: Array,
     limits: Limits,
     route: Route,
-) -> tuple[Estimate, Triangles]:
-    """Express an estimate for the columns XR⁻¹ in the columns X, given `outer` = R, R⁻¹."""
-    root, inverse = outer
-
-    def composed() -> tuple[Array, Array]:
-        inner_root, inner_inverse = triangles()
-        return small.product(inner_root, root, route), small.product(inverse, inner_inverse, route)
-
+) -> tuple[Estimate, Factor]:
+    """Express an estimate for the columns X @ inverse in the columns X."""
     stretch = small.apply(abs2(inverse).swapaxes(0, 1), sizes, route) / inner_sizes
-    inflation = small.column_sum(stretch) * (inner.inflation - (len(root) - 1))
+    inflation = small.column_sum(stretch) * (inner.inflation - (len(inverse) - 1))
     estimate = inner._replace(
         z=small.apply(inverse, inner.z, route),
-        logdet=inner.logdet + 2 * small.column_sum(jnp.log(abs(small.diagonal(root)))),
+        logdet=inner.logdet - 2 * small.column_sum(jnp.log(abs(small.diagonal(inverse)))),
         inflation=inflation,
         accurate=inner.accurate & (inflation < limits.two_passes),
     )
-    return estimate, composed
+    return estimate, lambda: small.product(inverse, factor(), route)
 
 
 def _refine(
     first: Estimate,
-    outer: tuple[Array, Array],
+    inverse: Array,
     rows: Rows,
     coordinates: Coordinates,
     sizes: Array,
     limits: Limits,
     route: Route,
-) -> tuple[Estimate, Triangles]:
-    """CholeskyQR2: solve again for the residual, on the columns that `outer` makes orthogonal."""
-    inverse, triangular = outer[1], coordinates.basis is None or coordinates.basis.ndim == 2
+) -> tuple[Estimate, Factor]:
+    """CholeskyQR2: solve again for the residual, on the columns that `inverse` makes orthogonal."""
+    triangular = coordinates.basis is None or coordinates.basis.ndim == 2
     centre, basis = coordinates.coef(first.z, route), coordinates.columns(inverse, route)
     system, energy, _, _ = gram.moments(rows, first.z.dtype, centre, basis, triangular)
     if coordinates.penalised is not None:
@@ -288,6 +277,6 @@ def _refine(
         system += small.product(small.adjoint(prior_rows[:, :-1]), prior_rows, route)
         energy += coordinates.penalty(first.z)
     inner_sizes = small.diagonal(system)
-    inner, triangles = _estimate(system, energy, inner_sizes, limits, route)
-    step, composed = _change_basis(inner, triangles, inner_sizes, outer, sizes, limits, route)
+    inner, factor = _estimate(system, energy, inner_sizes, limits, route)
+    step, composed = _change_basis(inner, factor, inner_sizes, inverse, sizes, limits, route)
     return step._replace(z=first.z + step.z), composed

@@ -6,14 +6,15 @@ says, pick its code by device, and keep real branches under `vmap`, under every 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import ManualAxisType, PartitionSpec
 
 from jaxest.kernels import route
 
@@ -27,6 +28,40 @@ def library_settings() -> Iterator[None]:
         jax.default_matmul_precision("highest"),
     ):
         yield
+
+
+def varying_axes(values: Iterable[Any]) -> frozenset[Any]:
+    """Inside `shard_map`, the mesh axes along which any of the values differs between devices."""
+    return frozenset().union(*(jax.typeof(value).manual_axis_type.varying for value in values))
+
+
+def equally_varying(values: Sequence[Any]) -> list[Any]:
+    """The values, typed alike, as `shard_map` wants the operands of a primitive."""
+    axes = varying_axes(values)
+    return [
+        lax.pcast(x, tuple(axes - varying_axes([x])), to="varying") if axes else x for x in values
+    ]
+
+
+def typed_like(operand: Any, shape: Any) -> Any:
+    """The type of a result of that shape and dtype, on the same devices as an operand."""
+    sharding = operand.sharding.update(spec=PartitionSpec())
+    return jax.core.ShapedArray(
+        shape.shape, shape.dtype, sharding=sharding, manual_axis_type=operand.manual_axis_type
+    )
+
+
+def untyped(aval: Any) -> Any:
+    """As one device sees it, so that loops may start from constants."""
+    return aval.update(manual_axis_type=ManualAxisType())
+
+
+def lower_locally(function: Callable[..., Any], context: Any, *values: Any) -> Any:
+    local = context.replace(
+        avals_in=list(map(untyped, context.avals_in)),
+        avals_out=list(map(untyped, context.avals_out)),
+    )
+    return mlir.lower_fun(function, multiple_results=True)(local, *values)
 
 
 class BatchedPrimitive:
@@ -57,7 +92,7 @@ class BatchedPrimitive:
 
     def __call__(self, operands: Any, ndim: int) -> Any:
         leaves, tree = jax.tree.flatten(operands)
-        results = self.primitive.bind(*leaves, tree=tree, ndim=ndim)
+        results = self.primitive.bind(*equally_varying(leaves), tree=tree, ndim=ndim)
         return jax.tree.structure(self.shapes(operands, ndim)).unflatten(results)
 
     def _flat_shapes(self, leaves: Any, tree: Any, ndim: int) -> list[jax.ShapeDtypeStruct]:
@@ -68,9 +103,7 @@ class BatchedPrimitive:
             return self._compiled(*leaves, **params)
 
     def _abstract(self, *avals: Any, tree: Any, ndim: int) -> list[Any]:
-        return [
-            jax.core.ShapedArray(s.shape, s.dtype) for s in self._flat_shapes(avals, tree, ndim)
-        ]
+        return [typed_like(avals[0], s) for s in self._flat_shapes(avals, tree, ndim)]
 
     def _lower(self, on_cpu: bool, context: Any, *values: Any, tree: Any, ndim: int) -> Any:
         def flat(*leaves: Array) -> list[Array]:
@@ -80,7 +113,7 @@ class BatchedPrimitive:
             return jax.tree.leaves(self.implementation(tree.unflatten(leaves), ndim, chosen))
 
         with jax.enable_x64(True), jax.disable_jit(False), library_settings():
-            return mlir.lower_fun(flat, multiple_results=True)(context, *values)
+            return lower_locally(flat, context, *values)
 
     def _batch(self, leaves: Any, axes: Any, *, tree: Any, ndim: int) -> tuple[Any, Any]:
         pairs = list(zip(leaves, axes, strict=True))

@@ -84,7 +84,7 @@ def _project(
         c = y @ jnp.conj(Q) if c is None else jnp.broadcast_to(c, (count, size, p))
         beyond = long_length(lambda: y - c @ Q.mT)
         response = householder.respond(R, inverse, mean, c.astype(working), beyond)
-        solution = householder.assemble(R, inverse, response, nobs, status)
+        solution = householder.assemble(inverse, response, nobs, status)
         own = householder.with_overflow(solution.status[:, None], solution.coef, dtype)
         return finish(solution, dtype, own, solution.status)
 

@@ -45,7 +45,7 @@ def _or_identity(status: Array, matrix: Array, dtype: jnp.dtype) -> Array:
 
 
 def definite_root(matrix: Array | None, factor: Array | None = None) -> tuple[Array, Array]:
-    """The lower T with TTᴴ = matrix, or I and a status. A `factor` of the matrix is more accurate."""
+    """The lower T with TTᴴ = matrix, or I, and a status. T comes from `factor` if it is given."""
     given = matrix if factor is None else factor
     assert given is not None
     return _definite_root((matrix, factor), given.ndim - 2)

@@ -42,7 +42,7 @@ def apply(a: Array, v: Array, route: Route) -> Array:
 class Cholesky(NamedTuple):
     """The factorisation G = RᴴR, and the solution of Gz = g. NaN or inf unless G is definite."""
 
-    triangles: Callable[[], tuple[Array, Array]]  # R and R⁻¹, which most callers never need
+    inverse: Callable[[], Array]  # builds R⁻¹, which the solution does not need
     solution: Array  # z
     variances: Array  # the diagonal of G⁻¹
     explained: Array  # gᴴz
@@ -87,14 +87,13 @@ def _unrolled(system: Array, route: Route) -> Cholesky:
         rows.append(route.apart(next_row, system, rows))
     solution, variances, explained = route.apart(solve, rows)
 
-    def triangles() -> tuple[Array, Array]:
+    def inverse() -> Array:
         packed = route.apart(jnp.concatenate, rows).reshape(system.shape)[:, :p]
         i, j = (lax.broadcasted_iota(jnp.int32, packed.shape, axis) for axis in (0, 1))
-        root = jnp.where(j > i, packed, jnp.where(j == i, 1 / jnp.real(packed), 0))
-        return root, adjoint(jnp.where(j <= i, packed, 0))
+        return adjoint(jnp.where(j <= i, packed, 0))
 
     return Cholesky(
-        triangles=triangles,
+        inverse=inverse,
         solution=solution,
         variances=variances,
         explained=explained,
@@ -109,7 +108,7 @@ def _by_library(system: Array) -> Cholesky:
     inverse = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
     projection = (inverse * moment[:, None]).sum(2)
     return Cholesky(
-        triangles=lambda: (jnp.conj(lower).T, jnp.conj(inverse).T),
+        inverse=lambda: jnp.conj(inverse).T,
         solution=(jnp.conj(inverse) * projection[..., None]).sum(1).T,
         variances=abs2(inverse).sum(1).T,
         explained=abs2(projection).sum(1),

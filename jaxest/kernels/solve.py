@@ -52,7 +52,6 @@ def _shapes(operands: Operands, ndim: int) -> Result:
         misfit=array(batch, real),
         status=array(batch, jnp.int8),
         factor=matrix,
-        root=matrix,
         logdet=array(designs, real),
         cond=array(designs, real),
         rank=array(designs, jnp.int32),

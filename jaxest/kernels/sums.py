@@ -87,7 +87,7 @@ def _length_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def long_length(values: Callable[[], Array]) -> Array:
-    """`length(values())` for a chunk of long rows: one vectorised sum, unless that left the range."""
+    """`length(values())` for a chunk of long rows: a vectorised sum, unless it left the range."""
     squares = abs2(values()).sum(-1)
     info = jnp.finfo(squares.dtype)
     outside = jnp.isinf(squares) | (squares < info.tiny / info.eps**2)

@@ -57,6 +57,13 @@ class Rows(NamedTuple):
         rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, count, axis), rows)
         return rows._replace(status=self.status)
 
+    def nobs(self) -> Array:
+        """The number of rows in use."""
+        w = self.weight(self.y.dtype)
+        if w is None:
+            return jnp.full((1,) * (self.y.ndim - 1), self.y.shape[-1], jnp.int32)
+        return (w != 0).sum(-1, dtype=jnp.int32)
+
     def weight(self, dtype: jnp.dtype) -> Array | None:
         """Real weights that are 0 on excluded rows, or None if every row has weight 1."""
         real = jnp.finfo(dtype).dtype
@@ -105,14 +112,13 @@ class Solution(NamedTuple):
     status: Array
     # The members below do not depend on y, and are shared where the design is.
     factor: Array  # (..., p, p): `rank` columns F with C = FFᴴ, then a basis of the null space
-    root: Array  # (..., p, p): R with RᴴR = XᴴWX, if there is no prior
     logdet: Array  # of the posterior precision of z
     cond: Array
     rank: Array
     nobs: Array
 
 
-PER_DESIGN = ("factor", "root", "logdet", "cond", "rank", "nobs")
+PER_DESIGN = ("factor", "logdet", "cond", "rank", "nobs")
 
 
 def finish(solution: Solution, dtype: jnp.dtype, status: Array, design_status: Array) -> Solution:
@@ -125,7 +131,7 @@ def finish(solution: Solution, dtype: jnp.dtype, status: Array, design_status: A
             return status
         if name in ("rank", "nobs"):
             return (value if name == "nobs" else jnp.where(live, value, 0)).astype(jnp.int32)
-        value = value.astype(dtype if name in ("coef", "shift", "factor", "root") else real)
+        value = value.astype(dtype if name in ("coef", "shift", "factor") else real)
         return jnp.where(trailing(live, value), value, jnp.nan)
 
     return Solution(*(result(*member) for member in solution._asdict().items()))

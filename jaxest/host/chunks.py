@@ -1,0 +1,188 @@
+"""Stream NumPy and stored arrays through a batched function, a chunk at a time."""
+
+import collections
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxest.host.stored import Stored
+from jaxest.kernels.batches import batch_shape
+from jaxest.kernels.route import CPU
+
+ACCELERATOR_CHUNK_BYTES = 256 << 20
+BLOCK_BYTES = 64 << 20  # read from storage at a time
+IN_FLIGHT = 2  # chunks on the device while the next one is copied
+PATIENCE = 2.0  # seconds before a progress bar appears
+
+Call = Callable[[list[np.ndarray], int], Any]  # from the arrays and their number of batch axes
+Window = tuple[slice, ...]
+
+
+def in_chunks(call: Call, leaves: list[Any], ndim: int, work: int, progress: bool = True) -> Any:
+    """`work` is the number of elements that one problem needs beyond its own arrays."""
+    batch = batch_shape(leaves, ndim)
+    if math.prod(batch) <= 1:
+        return jax.tree.map(np.array, call(list(map(np.asarray, leaves)), ndim))
+    if any(isinstance(leaf, Stored) for leaf in leaves):
+        return _from_storage(call, leaves, batch, work)
+    leaves, merged = _merge_axes(leaves, batch)
+    shape = _chunk_shape(leaves, merged, work)
+
+    def chunk(leaf: np.ndarray, window: Window) -> np.ndarray:
+        part = _select(leaf, window)
+        for axis, size in enumerate(shape):
+            if leaf.shape[axis] > 1 and part.shape[axis] < size:
+                part = part.take(np.arange(size), axis, mode="wrap")
+        return part
+
+    def solve(window: Window) -> Any:
+        return call([chunk(leaf, window) for leaf in leaves], len(merged))
+
+    results = _joined(solve, merged, shape, progress)
+    return jax.tree.map(lambda result: _unmerge(result, merged, batch), results)
+
+
+def _from_storage(call: Call, leaves: list[Any], batch: tuple[int, ...], work: int) -> Any:
+    """Read blocks that are whole stored pieces, so that each piece is decoded once."""
+    ndim = len(batch)
+    leaves = [np.asarray(leaf) if math.prod(leaf.shape[:ndim]) == 1 else leaf for leaf in leaves]
+    pieces = np.max(
+        [(1,) * ndim, *(leaf.chunks[:ndim] for leaf in leaves if isinstance(leaf, Stored))], axis=0
+    )
+    shape = np.minimum(np.maximum(pieces, 2), batch)
+    room = BLOCK_BYTES // (sum(map(_nbytes, leaves)) // math.prod(batch) + 1)
+    while shape.prod() > max(4 * room, 2**ndim):  # a piece with all its rows may be too large
+        shape[shape.argmax()] = -(-shape.max() // 2)
+    for axis in reversed(range(ndim)):
+        shape[axis] = min(batch[axis], shape[axis] * max(1, room // shape.prod()))
+
+    def solve(window: Window) -> Any:
+        return in_chunks(
+            call, [_select(leaf, window) for leaf in leaves], ndim, work, progress=False
+        )
+
+    # Blocks of different sizes can disagree on what is shared, so nothing is.
+    return _joined(solve, batch, tuple(shape.tolist()), progress=True, sharing=False)
+
+
+def _joined(
+    solve: Callable[[Window], Any],
+    batch: tuple[int, ...],
+    shape: tuple[int, ...],
+    progress: bool,
+    sharing: bool = True,
+) -> Any:
+    def allocate(part: Any) -> np.ndarray:
+        own = (
+            1 if sharing and length == 1 else size
+            for length, size in zip(part.shape, batch, strict=False)
+        )
+        return np.empty((*own, *part.shape[len(batch) :]), part.dtype)
+
+    results: Any = None
+    for window, part in _ahead(solve, _windows(batch, shape, progress)):
+        results = jax.tree.map(allocate, part) if results is None else results
+        for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
+            target = _select(whole, window)
+            target[...] = np.asarray(piece)[tuple(map(slice, target.shape))]
+    return results
+
+
+def _ahead(
+    solve: Callable[[Window], Any], windows: Iterator[Window]
+) -> Iterator[tuple[Window, Any]]:
+    """Later chunks start before earlier ones are waited for."""
+    running: collections.deque[tuple[Window, Any]] = collections.deque()
+    for window in windows:
+        running.append((window, solve(window)))
+        if len(running) > IN_FLIGHT:
+            yield running.popleft()
+    yield from running
+
+
+def _windows(batch: tuple[int, ...], shape: tuple[int, ...], progress: bool) -> Iterator[Window]:
+    starts = [range(0, size, step) for size, step in zip(batch, shape, strict=True)]
+    windows = (
+        tuple(map(slice, start, np.add(start, shape))) for start in itertools.product(*starts)
+    )
+    deadline = math.inf
+    for done, window in enumerate(windows, 1):
+        yield window
+        if done == 1 and progress:  # the first chunk's time is compilation
+            deadline = time.monotonic() + PATIENCE
+        if time.monotonic() >= deadline:
+            from tqdm.auto import tqdm  # slow to import
+
+            total = math.prod(map(len, starts))
+            yield from tqdm(
+                windows, "jaxest", total, initial=done, unit="chunk", disable=None, leave=False
+            )
+
+
+def _select(array: Any, window: Window) -> np.ndarray:
+    return array[
+        tuple(slice(None) if n == 1 else s for n, s in zip(array.shape, window, strict=False))
+    ]
+
+
+def _nbytes(leaf: Any) -> int:
+    return math.prod(leaf.shape) * leaf.dtype.itemsize
+
+
+def _merge_axes(
+    leaves: list[np.ndarray], batch: tuple[int, ...]
+) -> tuple[list[np.ndarray], tuple[int, ...]]:
+    """Views in which neighbouring batch axes are one, wherever no array tells them apart."""
+    merged = list(batch)
+    for axis in reversed(range(len(batch) - 1)):
+        pair = tuple(merged[axis : axis + 2])
+
+        def mergeable(leaf: np.ndarray, axis: int = axis, pair: tuple[int, ...] = pair) -> bool:
+            own = leaf.shape[axis : axis + 2]
+            adjacent = leaf.strides[axis] == leaf.strides[axis + 1] * own[1]
+            return own == (1, 1) or (own == pair and (adjacent or 1 in own))
+
+        if all(map(mergeable, leaves)):
+            merged[axis : axis + 2] = [math.prod(pair)]
+            leaves = [
+                a.reshape(*a.shape[:axis], a.shape[axis] * a.shape[axis + 1], *a.shape[axis + 2 :])
+                for a in leaves
+            ]
+    return leaves, tuple(merged)
+
+
+def _unmerge(result: np.ndarray, merged: tuple[int, ...], batch: tuple[int, ...]) -> np.ndarray:
+    lengths = [size for size in merged if size > 1]
+    shared = [own == 1 for size, own in zip(merged, result.shape, strict=False) if size > 1]
+    shape, group, covered = [], 0, 1
+    for size in batch:
+        shape.append(1 if size == 1 or shared[group] else size)
+        covered *= size
+        if size > 1 and covered == lengths[group]:
+            group, covered = group + 1, 1
+    return result.reshape(*shape, *result.shape[len(merged) :])
+
+
+def _chunk_shape(leaves: list[np.ndarray], batch: tuple[int, ...], work: int) -> tuple[int, ...]:
+    """One of a few sizes, so that neighbouring batch sizes share their compiled code."""
+    total = math.prod(batch)
+    shared = sum(leaf.nbytes for leaf in leaves if math.prod(leaf.shape[: len(batch)]) == 1)
+    each = (sum(leaf.nbytes for leaf in leaves) - shared) // total + 8 * work + 1
+    budget = CPU.chunk_bytes if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_BYTES
+    # Every chunk factors what is shared again, so a chunk is large beside that.
+    room = _power_of_two(max(budget, min(64 * shared, 256 << 20), each) // each)
+    shape = []
+    for size in reversed(batch):
+        # A chunk of length 1 could not show which results are shared along its axis.
+        shape.append(1 if size == 1 else max(2, min(_power_of_two(2 * size - 1), room)))
+        room = max(1, room // shape[-1])
+    return tuple(reversed(shape))
+
+
+def _power_of_two(at_most: int) -> int:
+    return 1 << (at_most.bit_length() - 1)

@@ -1,0 +1,54 @@
+"""Compress the groups of a long table, in time and memory that follow the number of rows.
+
+Each group is cut into tiles of one size, the tiles are compressed together, and the triangles of a
+group then merge pairwise.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxest.kernels.compress import compress
+from jaxest.kernels.types import Rows
+
+
+class Segments(NamedTuple):
+    order: Array  # (N,): the rows, sorted by group
+    sizes: Array  # (groups,)
+
+
+def tile_length(rows: int, groups: int, p: int) -> int:
+    """A little more than the mean group, in steps coarse enough to share compiled code."""
+    wanted = min(max(1.25 * rows / max(groups, 1), 2 * (p + 1)), max(512, 8 * p))
+    return int(2 ** (math.ceil(2 * math.log2(wanted)) / 2))
+
+
+def compress_segments(rows: Rows, segments: Segments, tiles: int, levels: int) -> Rows:
+    """Each group's rows compressed, given at most `tiles` tiles and 2**levels in one group."""
+    (total, p), groups = rows.X.shape, len(segments.sizes)
+    length = tile_length(total, groups, p)
+    counts = jnp.maximum(1, -(-segments.sizes // length))
+    first, starts = jnp.cumsum(counts) - counts, jnp.cumsum(segments.sizes) - segments.sizes
+    group = jnp.repeat(jnp.arange(groups), counts, total_repeat_length=tiles)
+    rank = jnp.arange(tiles) - first[group]
+    offset = rank[:, None] * length + jnp.arange(length)
+    inside = offset < segments.sizes[group, None]
+    index = segments.order.at[starts[group, None] + offset].get(mode="clip")
+    tiled = jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), rows)
+    triangles = compress(tiled._replace(mask=inside if tiled.mask is None else inside & tiled.mask))
+
+    def merged(triangles: Rows, step: int, most: int) -> Rows:
+        merging = (rank % (2 * step) == 0) & (rank + step < counts[group])
+        (left,) = jnp.nonzero(merging, size=most, fill_value=tiles)
+        both = left[:, None] + jnp.array([0, step])
+        X, y, *_, status = jax.tree.map(lambda x: x.at[both].get(mode="clip"), triangles)
+        new = compress(Rows(X.reshape(most, -1, p), y.reshape(most, -1), status=status.max(1)))
+        return jax.tree.map(lambda x, new: x.at[left].set(new, mode="drop"), triangles, new)
+
+    for step in (1 << level for level in range(levels)):
+        if most := min(tiles // 2, total // (length * step)):
+            triangles = merged(triangles, step, most)
+    return jax.tree.map(lambda x: x[first], triangles)

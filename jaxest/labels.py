@@ -1,0 +1,96 @@
+"""The labels of a long table's groups, and each row's place among them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """Sorted labels, hashable so that they can ride in a pytree's structure."""
+
+    values: np.ndarray
+
+    def __hash__(self) -> int:
+        return hash(len(self.values))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and np.array_equal(self.values, other.values)
+
+    def find(self, groups: Any, rows: int) -> Any:
+        """The index of each label. One that is unknown raises or, if it is traced, gets −1."""
+        if isinstance(groups, jax.core.Tracer):
+            _check_length(groups, rows)
+            index = jnp.searchsorted(jnp.asarray(self.values), groups).clip(
+                max=len(self.values) - 1
+            )
+            return jnp.where(jnp.asarray(self.values)[index] == groups, index, -1)
+        seen, codes = encode(groups, None, rows)
+        place = {label: i for i, label in enumerate(self.values.tolist())}
+        try:
+            return np.array([place[label] for label in seen.values.tolist()], int)[codes]
+        except KeyError as error:
+            raise ValueError(f"groups holds {error}, which is not among fit.groups.") from None
+
+
+def encode(groups: Any, count: int | None, rows: int) -> tuple[Labels, Any]:
+    """The labels and each row's index among them. With a `count`, they are 0 to count − 1."""
+    traced = isinstance(groups, jax.core.Tracer)
+    array = groups if traced else np.asarray(groups)
+    _check_length(array, rows)
+    if count is not None:
+        if array.dtype.kind not in "iu":
+            raise TypeError(
+                f"With num_groups=, groups must be integers, not of dtype {array.dtype}."
+            )
+        outside = (array < 0) | (array >= np.int64(count).astype(np.int32))
+        if traced:  # nothing can raise here, so such rows go to a group that is dropped
+            return Labels(np.arange(count)), jnp.where(outside, count, array.astype(int))
+        if outside.any():
+            raise ValueError(
+                f"With num_groups={count}, groups must lie in 0 to {count - 1}, but it holds {array[outside][0]}."
+            )
+        return Labels(np.arange(count)), array.astype(np.int32)
+    if traced:
+        raise ValueError("Traced groups need num_groups=, with labels from 0 to num_groups − 1.")
+    if np.ma.is_masked(groups):
+        raise _missing_labels()
+
+    if array.dtype.kind in "iu" and rows and int(array.max()) - int(array.min()) < 4 * rows:
+        offsets = np.subtract(array, array.min(), dtype=np.intp, casting="unsafe")
+        present = np.bincount(offsets) > 0
+        codes = offsets if present.all() else (np.cumsum(present) - 1)[offsets]
+        return Labels(np.flatnonzero(present).astype(array.dtype) + array.min()), codes.astype(
+            np.int32
+        )
+    if array.dtype.kind in "OUST":  # hashing, because sorting every string is slow
+        first: dict[Any, int] = {}
+        codes = np.fromiter(
+            (first.setdefault(x, len(first)) for x in array.tolist()), np.int32, rows
+        )
+        array = np.fromiter(first, array.dtype, len(first))
+    else:
+        codes = slice(None)  # type: ignore[assignment]
+    try:
+        values, inverse = np.unique(array, return_inverse=True)
+        if (values != values).any() or (values.dtype == object and None in values.tolist()):
+            raise _missing_labels()
+    except TypeError:
+        raise _missing_labels() from None
+    return Labels(values), inverse.astype(np.int32)[codes]
+
+
+def _missing_labels() -> ValueError:
+    return ValueError(
+        "groups has missing labels, or labels of mixed types. Drop or relabel those rows."
+    )
+
+
+def _check_length(groups: Any, rows: int) -> None:
+    if groups.shape != (rows,):
+        raise ValueError(
+            f"groups must have one label for each of the {rows} rows, but it has shape {groups.shape}."
+        )

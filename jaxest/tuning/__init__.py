@@ -1,0 +1,1 @@
+"""Learn the prior by maximising the marginal likelihood."""

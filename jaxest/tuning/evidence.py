@@ -1,0 +1,196 @@
+"""The evidence of a pool of compressed problems, as a function of their prior."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import block_diag, cho_solve
+
+from jaxest.kernels import route as routes
+from jaxest.kernels import small
+from jaxest.kernels.batches import batch_shape, map_chunks, take
+from jaxest.kernels.compress import factorise
+from jaxest.kernels.dense import hermitian, hermitian_part, real_diagonal
+from jaxest.kernels.primitive import BatchedPrimitive
+from jaxest.kernels.sums import abs2, length
+from jaxest.kernels.triangle import upper_inverse
+
+
+class Model(NamedTuple):
+    """What is learned. The varying coefficients come first."""
+
+    varying: int
+    given: int  # the means of this many leading coefficients are given, and the others learned
+    reml: bool
+    learn_scale: bool
+    eps: float  # the precision of the data
+    axes: Any = ()  # of the mesh that the pool is spread over
+
+    def total(self, x: Any) -> Any:
+        """The sum over the pool, of sums over this device's share."""
+        return lax.psum(x, self.axes) if self.axes else x
+
+
+class Data(NamedTuple):
+    """The problems of one pool, with zeros for those that failed."""
+
+    X: Array  # (problems or 1, rows, p)
+    y: Array  # (problems, rows)
+    live: Array  # (problems,), as 0 or 1
+    nobs: Array  # of the whole pool
+    logdet: Array  # of the noise covariance that the rows were whitened by, likewise
+
+
+class Pool(NamedTuple):
+    """The data, about its pooled fit, in columns that are orthonormal on average.
+
+    That makes the search independent of the columns' units and origins.
+    """
+
+    columns: Array  # (members, rows, p + 1 or more): [X y], then the scatter of a shared design's y
+    counts: Array  # (members,): the problems that each stands for
+    size: Array  # the number of problems
+    rest: Array  # the sum of squares outside the rows
+    nobs: Array
+    logdet: Array
+    basis: Array  # β = basis @ (centre + the coefficients of the columns)
+    root: Array  # the inverse of basis
+    centre: Array
+    unseen: Array  # projects on the directions that no design sees
+
+    def trimmed(self, model: Model) -> "Pool":
+        """Without the rows below the triangles, which matter only to derivatives in the data."""
+        p = len(self.basis)
+        below = abs2(self.columns[:, p:, p:]).sum((1, 2)) @ self.counts
+        return self._replace(columns=self.columns[:, :p], rest=self.rest + model.total(below))
+
+
+def gather(data: Data, model: Model) -> Pool:
+    X, y, size, p = data.X, data.y, model.total(data.live.sum()), data.X.shape[-1]
+    counts, scatter = data.live, []
+    if len(X) < len(y):  # one design: the responses matter only through their mean and scatter
+        counts = data.live.sum(keepdims=True)
+        mean = y.sum(0, keepdims=True) / jnp.maximum(counts, 1)
+        scatter = [
+            factorise((y - mean) * data.live[:, None])[1].T[None] / jnp.sqrt(jnp.maximum(counts, 1))
+        ]
+        y = mean
+
+    fixed = lax.stop_gradient(X * jnp.sqrt(counts / size)[:, None, None]).reshape(-1, p)
+    pooled = factorise(fixed)[1]
+    if model.axes:  # each device puts its triangle in a slot of its own
+        slots = jnp.arange(lax.axis_size(model.axes)) == lax.axis_index(model.axes)
+        pooled = factorise(model.total(slots[:, None, None] * pooled).reshape(-1, p))[1]
+    # A ridge at the level of rounding keeps the basis invertible, and squashes what nothing sees.
+    sizes = length(pooled.T)
+    ridge = jnp.concatenate([pooled, jnp.diag(jnp.where(sizes > 0, 32 * model.eps * sizes, 1))])
+    blocks = [block for block in jnp.split(ridge, [model.given], axis=1) if block.size]
+    root = block_diag(*(jnp.linalg.qr(block, mode="r") for block in blocks))
+    basis = upper_inverse(root)
+    gram = hermitian(pooled @ basis) @ (pooled @ basis)
+    learned = jnp.arange(p) >= model.given
+    values, vectors = jnp.linalg.eigh(jnp.where(learned[:, None] == learned, gram, 0))
+    unseen = (vectors * (values < 0.5)) @ hermitian(vectors)
+
+    X = X @ (basis - basis @ unseen)
+    moment = model.total(jnp.einsum("b,bnp,bn->p", counts / size, jnp.conj(X), y))
+    centre = lax.stop_gradient(jnp.where(learned, moment, 0))
+    columns = jnp.concatenate([X, (y - X @ centre)[..., None], *scatter], axis=-1)
+    return Pool(
+        columns, counts, size, jnp.zeros(()), data.nobs, data.logdet, basis, root, centre, unseen
+    )
+
+
+class Evaluation(NamedTuple):
+    deviance: Array  # −2 log evidence, or −log evidence for complex data
+    scale: Array
+    mean: Array  # of the learned coefficients, in the pool's columns
+    mean_precision: Array  # its Cholesky factor, at unit scale
+    information: Array  # the mean of XᴴS⁻¹X over the problems, for the varying columns
+
+
+def evaluate(
+    prior: Array, scale: Array | None, pool: Pool, model: Model, smooth: bool = False
+) -> Evaluation:
+    """At a prior covariance relative to the scale, with the mean, and a scale of None, profiled out.
+
+    Unless `smooth`, only the first derivative in the prior and scale exists, and it is cheap.
+    """
+    p, q = len(pool.basis), model.varying
+    if model.axes:  # the same value, whose gradient is then that of the whole pool on every device
+        prior = lax.pmean(prior, model.axes)
+    operands = prior[None], pool.columns
+    grams, logdets = (
+        _whitened_grams(operands, 1, routes.ACCELERATOR)
+        if smooth
+        else _grams(lax.stop_gradient(operands), 1)
+    )
+    gram, logdet = jnp.tensordot(pool.counts.astype(grams.dtype), grams, 1), pool.counts @ logdets
+    information = gram[:q, :q]
+    if not smooth:
+        # With S = I + XPXᴴ, dS⁻¹ = −S⁻¹X dP XᴴS⁻¹ and d log det S = tr(XᴴS⁻¹X dP).
+        change, rows = prior - lax.stop_gradient(prior), grams[:, :q]
+        logdet += jnp.real(jnp.vdot(information, change))
+        gram -= jnp.einsum(
+            "bia,bic->ac",
+            jnp.conj(rows) * pool.counts[:, None, None],
+            jnp.einsum("ij,bjc->bic", change, rows),
+        )
+    gram, logdet, information = model.total((gram, logdet, information))
+
+    learned = slice(model.given, p)
+    lower = jnp.linalg.cholesky((gram[:p, :p] + pool.unseen)[learned, learned])
+    mean = cho_solve((lower, True), gram[learned, p])
+    rss = pool.rest + real_diagonal(gram)[p:].sum() - jnp.real(jnp.vdot(gram[learned, p], mean))
+    dimension = pool.nobs
+    if model.reml:
+        dimension -= jnp.round(real_diagonal(jnp.eye(p) - pool.unseen)[learned].sum())
+        logdet += 2 * jnp.log(real_diagonal(lower) * abs(jnp.diag(pool.root))[learned]).sum()
+    scale = rss / dimension if scale is None else scale
+    total = deviance(logdet + pool.logdet, rss, dimension, scale, jnp.iscomplexobj(gram))
+    return Evaluation(
+        total, scale, mean, lower, hermitian_part(lax.stop_gradient(information)) / pool.size
+    )
+
+
+def deviance(logdet: Array, rss: Array, dimension: Array, scale: Array, is_complex: bool) -> Array:
+    return logdet + rss / scale + dimension * jnp.log((1 if is_complex else 2) * math.pi * scale)
+
+
+def _whitened_grams(
+    operands: tuple[Array, Array], ndim: int, route: routes.Route
+) -> tuple[Array, Array]:
+    """JᴴS⁻¹J and log det S for each problem's columns J, the first of which the prior P is on."""
+    batch, q, (rows, width) = (
+        batch_shape(operands, ndim),
+        operands[0].shape[-1],
+        operands[1].shape[-2:],
+    )
+
+    def chunk(start: Array, count: int) -> tuple[Array, Array]:
+        P, J = route.apart(
+            lambda parts: [jnp.moveaxis(x, 0, -1) for x in parts],
+            take(operands, batch, start, count),
+        )
+        # The factorisation's right-hand side is not used: any column will do.
+        right = small.adjoint(jnp.concatenate([J[:, :q], J[:1, :q]]))
+        S = small.product(small.product(J[:, :q], P, route), right, route)
+        factored = small.cholesky(S + jnp.eye(rows, rows + 1)[..., None], route)
+        whitened = small.product(small.adjoint(factored.inverse()), J, route)
+        gram = small.product(small.adjoint(whitened), whitened, route)
+        return jnp.moveaxis(gram, -1, 0), factored.logdet
+
+    grams, logdets = map_chunks(chunk, math.prod(batch), route.chunk_bytes // (48 * width**2))
+    return grams.reshape(*batch, width, width), logdets.reshape(batch)
+
+
+def _gram_shapes(operands: Any, ndim: int) -> tuple[Any, Any]:
+    batch, width, dtype = batch_shape(operands, ndim), operands[1].shape[-1], operands[1].dtype
+    return jax.ShapeDtypeStruct((*batch, width, width), dtype), jax.ShapeDtypeStruct(
+        batch, jnp.finfo(dtype).dtype
+    )
+
+
+_grams = BatchedPrimitive("jaxest_whitened_grams", _whitened_grams, _gram_shapes)

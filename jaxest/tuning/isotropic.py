@@ -1,0 +1,80 @@
+"""The best isotropic prior of one problem. In the design's eigenbasis the search is cheap and global."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxest.kernels.dense import hermitian
+from jaxest.kernels.small import column_sum
+from jaxest.kernels.sums import abs2
+from jaxest.tuning.evidence import Data, Model, deviance
+
+GRID = 24
+NEWTON_STEPS = 8
+
+
+def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]:
+    """The variance relative to the scale, the scale, the deviance, and whether it is an optimum."""
+    X, y, q = data.X[0], data.y[0], model.varying
+    flat, logdet = X.shape[1] - q, data.logdet
+    if flat:  # coefficients without a prior are integrated out
+        T = jnp.linalg.qr(jnp.column_stack([X[:, q:], X[:, :q], y]), mode="r")
+        pivots = abs(jnp.diag(T)[:flat])
+        logdet += (
+            2
+            * jnp.log(
+                jnp.where(pivots > 8 * model.eps * abs(X[:, q:]).max(0), pivots, jnp.nan)
+            ).sum()
+        )
+        X, y = T[flat:, flat:-1], T[flat:, -1]
+    gains, vectors = jnp.linalg.eigh(X[:q] @ hermitian(X[:q]), symmetrize_input=False)
+    squares, rest, dimension = (
+        abs2((jnp.conj(vectors) * y[:q, None]).sum(0)),
+        abs2(y[q:]).sum(),
+        data.nobs - flat,
+    )
+    seen = gains > 4 * q * jnp.finfo(gains.dtype).eps * gains[-1]
+    top = jnp.where(gains[-1] > 0, gains[-1], 1)
+    gains = jnp.where(seen, gains / top, 0)
+
+    def terms(u: Array) -> tuple[Array, Array]:
+        """At the variance expm1(u) / top, which reaches 0 and is logarithmic far from it."""
+        totals = 1 + jnp.expm1(u) * gains
+        return column_sum(jnp.log(totals)), rest + column_sum(squares / totals)
+
+    def objective(u: Array) -> Array:
+        growth, rss = terms(u)
+        return growth + (dimension * jnp.log(rss) if model.learn_scale else rss)
+
+    def slope(u: Array) -> Array:
+        return jax.jvp(objective, (u,), (jnp.ones_like(u),))[1]
+
+    # Past this, the prior explains every direction many times over.
+    floor = jnp.where(dimension > seen.sum(), 1e-32, 1e-10) * squares.sum()
+    least = (
+        jnp.maximum(rest + jnp.where(seen, 0, squares).sum(), floor) / dimension
+        if model.learn_scale
+        else 1
+    )
+    spacing = jnp.log1p(10 * jnp.where(seen, (1 + squares / least) / gains, 0).max()) / (GRID - 1)
+
+    def scan(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        value = objective(i * spacing)
+        return jnp.where(value < best[1], i * spacing, best[0]), jnp.minimum(value, best[1])
+
+    u, _ = lax.fori_loop(0, GRID, scan, (jnp.zeros(()), jnp.array(jnp.inf, float)))
+
+    def newton(_: Array, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, u, high = bracket
+        first, second = jax.jvp(slope, (u,), (jnp.ones_like(u),))
+        low, high = jnp.where(first < 0, u, low), jnp.where(first < 0, high, u)
+        step = u - first / second
+        return low, jnp.where((step >= low) & (step <= high), step, (low + high) / 2), high
+
+    bracket = jnp.maximum(u - spacing, 0), u, u + spacing
+    _, u, _ = lax.fori_loop(0, NEWTON_STEPS, newton, bracket)
+    growth, rss = terms(u)
+    scale = rss / dimension if model.learn_scale else jnp.ones(())
+    total = deviance(logdet + growth, rss, dimension, scale, jnp.iscomplexobj(X))
+    optimal = jnp.where(u == 0, slope(u) > -1e-5, abs(slope(u)) < 1e-5)
+    return jnp.expm1(u) / top, scale, total, optimal & jnp.isfinite(total)

@@ -1,0 +1,118 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import jaxest
+from jaxest import Status
+from tests.references import assert_close, assert_matches, failures_expected, line, normal
+
+
+def test_gapminder(reference_data):
+    table = pd.read_csv(reference_data / "real/gapminder_unfiltered.csv").sample(
+        frac=1, random_state=0
+    )
+    X = table[["year"]].assign(one=1)
+    with pytest.warns(jaxest.EstimationWarning, match="RANK_DEFICIENT"):
+        fit = jaxest.lse(X, table["lifeExp"], groups=table["country"])
+    assert fit.groups.tolist() == sorted(set(table["country"]))
+    predicted = fit.predict(X, groups=table["country"])
+    for i, country in enumerate(fit.groups):
+        rows = (table["country"] == country).to_numpy()
+        coef = np.linalg.lstsq(X[rows], table["lifeExp"][rows])[0]
+        assert_close(fit.coef[i], coef, 1e-9)
+        assert_close(predicted[rows], X[rows] @ coef, 1e-9)
+        assert fit.status[i] == (Status.RANK_DEFICIENT if rows.sum() == 1 else Status.OK)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [7, -3, 7, -3],
+        [10**15, 0, 10**15, 0],
+        np.array([120, -120, 120, -120], np.int8),
+        [2.5, 1.5, 2.5, 1.5],
+        list("baba"),
+        pd.Series(list("baba"), dtype=pd.CategoricalDtype(["z", "b", "a"])),
+        pd.Series([2, 1, 2, 1], dtype="Int64"),
+        pl.Series(list("baba"), dtype=pl.Categorical),
+        np.array(["2020-02", "2020-01"] * 2, "M8[M]"),
+    ],
+)
+def test_any_labels(labels):
+    X = pl.DataFrame({"one": [1, 1, 1, 1]})
+    fit = jaxest.lse(X, pl.Series([1, 10, 3, None]), groups=labels, nan_policy="omit")
+    assert_close(fit.coef[:, 0], [10, 2])
+    assert fit.groups.tolist() == np.asarray(labels)[[1, 0]].tolist()
+    assert_close(fit.predict(X, groups=labels), [2, 10, 2, 10])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"groups": ["a", None, "a"]}, "missing labels"),
+        ({"groups": [1, np.nan, 1]}, "missing labels"),
+        ({"groups": pd.Series(["a", None, "a"], dtype="string")}, "missing labels"),
+        ({"groups": [1, 2]}, "each of the 3 rows"),
+        ({"groups": [0, 1, 2], "num_groups": 2}, "0 to 1"),
+        ({"num_groups": 2}, "needs groups="),
+        ({"groups": [0, 0, 0], "noise": jaxest.Dense(np.eye(3))}, "correlated"),
+        ({"groups": [0, 0, 1], "noise": jaxest.Isotropic([1, 2, 3])}, "2 groups"),
+    ],
+)
+def test_wrong_calls(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        jaxest.wls(np.ones((3, 1)), [1, 2, 3], **{"noise": 1} | arguments)
+
+
+def uneven_table(rng):
+    groups = rng.permutation(np.repeat(np.arange(7), [3000, 1, 5, 0, 40, 700, 9]))
+    X, y, w = (
+        line(normal(rng, len(groups))),
+        normal(rng, len(groups)),
+        rng.uniform(1, 2, len(groups)),
+    )
+    y[np.flatnonzero(groups == 5)[-1]] = np.nan
+    return X, y, w, groups, groups == np.arange(7)[:, None]
+
+
+def members(fit, *extra):
+    return {name: getattr(fit, name) for name in ("coef", "stderr", "status", "nobs", *extra)}
+
+
+def test_uneven_groups_are_masked_fits(rng):
+    X, y, w, groups, where = uneven_table(rng)
+    prior = {"noise": 2, "prior": jaxest.Isotropic(np.arange(7.0)), "weights": w}
+    with failures_expected():
+        expected = jaxest.lmmse(X, y, where=where, **prior)
+        assert_matches(
+            jaxest.lmmse(X, y, groups=groups, num_groups=7, **prior),
+            members(expected, "log_evidence"),
+        )
+        robust = jaxest.wls(X, y, weights=w, groups=groups, num_groups=7, robust="HC1")
+        assert_matches(
+            robust, members(jaxest.wls(X, y, weights=w, where=where, robust="HC1"), "r2")
+        )
+
+
+def test_traced_groups_under_grad(rng):
+    X, y, w, groups, where = uneven_table(rng)
+
+    def gradient(**arguments):
+        def loss(w, arguments):
+            fit = jaxest.wls(
+                X, y, weights=w, **arguments, num_groups=7 if "groups" in arguments else None
+            )
+            return jnp.where(fit.ok[:, None], fit.coef + fit.stderr, 0).sum()
+
+        return jax.jit(jax.grad(loss))(w, arguments)
+
+    assert_close(gradient(groups=groups), gradient(where=where), 1e-4)
+
+
+def test_memory_follows_the_rows_not_the_largest_group():
+    X, groups = jnp.ones((200_000, 2)), jnp.maximum(0, jnp.arange(200_000) // 10 - 10_000)
+    solve = jax.jit(lambda X: jaxest.lse(X, X[:, 0], groups=np.asarray(groups)).coef)
+    assert solve.lower(X).compile().memory_analysis().temp_size_in_bytes < 20 * X.nbytes

@@ -1,0 +1,274 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.optimize
+from sklearn.linear_model import BayesianRidge
+
+import jaxest
+from jaxest import tune_prior
+from tests.references import assert_close, assert_matches, dense_lmmse, failures_expected, normal
+
+COUNT, N, P = 200, 6, 3
+
+
+def simulate(rng, root, count=COUNT, n=N, dtype=np.float64):
+    X = normal(rng, count, n, len(root), dtype=dtype)
+    X[..., 0] = 1
+    beta = 2 + normal(rng, count, root.shape[1], dtype=dtype) @ root.T
+    return (
+        X,
+        (np.einsum("bnp,bp->bn", X, beta) + normal(rng, count, n, dtype=dtype)).astype(dtype),
+        beta,
+    )
+
+
+def dense_evidence(X, y, prior, mean, scale):
+    """Summed over the batch, with the slope in the prior."""
+    S = X @ prior @ X.conj().mT + scale * np.eye(y.shape[-1])
+    e = (y - X @ mean)[..., None]
+    pull = X.conj().mT @ np.linalg.solve(S, e)
+    slope = pull @ pull.conj().mT - X.conj().mT @ np.linalg.solve(S, X)
+    parts = 1 if np.iscomplexobj(S) else 2
+    terms = (
+        np.linalg.slogdet(parts * np.pi * S)[1]
+        + (e.conj().mT @ np.linalg.solve(S, e)).real[..., 0, 0]
+    )
+    return -terms.sum() / parts, slope.reshape(-1, *prior.shape).mean(0)
+
+
+def assert_is_a_maximum(tuned, X, y):
+    evidence, slope = dense_evidence(X, y, tuned.prior_cov, tuned.prior_mean, tuned.scale)
+    assert tuned.converged and tuned.determined
+    assert_close(tuned.log_evidence, evidence)
+    assert_close(tuned.fit.log_evidence.sum(), evidence)
+    assert np.linalg.eigvalsh(slope).max() < 1e-5 and abs(slope @ tuned.prior_cov).max() < 1e-5
+    for change in 0.999, 1.001:
+        assert (
+            dense_evidence(X, y, tuned.prior_cov, tuned.prior_mean, change * tuned.scale)[0]
+            < evidence
+        )
+        assert (
+            dense_evidence(X, y, tuned.prior_cov, change * tuned.prior_mean, tuned.scale)[0]
+            < evidence
+        )
+
+
+def test_zero_variance_is_an_optimum():
+    tuned = tune_prior(np.ones((2, 1)), [[1, 3], [0, 4], [2, 2]])
+    assert_close([tuned.prior_mean[0], tuned.scale], [2, 5 / 3])
+    assert tuned.converged and tuned.prior_cov == 0
+
+
+def test_optimum_of_any_rank_and_size(rng):
+    for trial in range(40):
+        root = normal(rng, P, trial % 4) * 10.0 ** rng.uniform(-2, 2, (P, 1))
+        X, y, beta = simulate(rng, root)
+        change = X * (
+            rng.random((COUNT, 1, 1)) ** (trial % 3) - 1
+        )  # unequally informative problems
+        X, y = X + change, y + np.einsum("bnp,bp->bn", change, beta)
+        assert_is_a_maximum(tune_prior(X, y), X, y)
+
+
+def test_complex_data_with_fewer_rows_than_coefficients(rng):
+    X, y, _ = simulate(rng, normal(rng, P, P, dtype=complex), 500, 2, np.complex128)
+    assert_is_a_maximum(tune_prior(X, y), X, y)
+
+
+def test_shared_design(rng):
+    X = normal(rng, N, P)
+    y = (2 + normal(rng, COUNT, P)) @ X.T + normal(rng, COUNT, N)
+    y[3, 0] = np.nan
+    with pytest.warns(jaxest.EstimationWarning, match="1 NONFINITE.*left out"):
+        tuned = tune_prior(X, y)
+    good = np.delete(y, 3, axis=0)
+    evidence, slope = dense_evidence(X, good, tuned.prior_cov, tuned.prior_mean, tuned.scale)
+    assert_close(tuned.log_evidence, evidence)
+    assert tuned.excluded == 1 and abs(slope).max() < 1e-5 and not tuned.fit.ok[3]
+
+
+@pytest.mark.parametrize("prior", ["diagonal", "full"])
+def test_units_and_origin_do_not_matter(rng, prior):
+    X, y, _ = simulate(rng, normal(rng, P, P))
+    change = np.diag([1, 1e-6, 1e7])
+    if prior == "full":
+        change[0, 1] = 2020e-6
+    plain, moved = tune_prior(X, y, prior=prior), tune_prior(X @ change, 1e9 * y, prior=prior)
+    assert_close(change @ moved.prior_cov @ change.T / 1e18, plain.prior_cov, 1e-6)
+    assert_close(moved.fit.coef @ change.T / 1e9, plain.fit.coef, 1e-6)
+
+
+def test_weights_gaps_and_a_given_mean(rng):
+    X, y, _ = simulate(rng, np.diag([1.0, 0, 1]))
+    w = rng.uniform(0.5, 2, y.shape) * (rng.random(y.shape) > 0.15)
+    tuned = tune_prior(
+        X, np.where(w > 0, y, np.nan), weights=w, prior="isotropic", varying=[2, 0], prior_mean=2
+    )
+
+    def evidence(x):
+        prior, mean = np.diag(np.exp(x[0]) * np.array([1, 0, 1])), np.array([2, x[1], 2])
+        pieces = ((X[i, k], y[i, k], np.diag(np.exp(x[2]) / w[i, k])) for i, k in enumerate(w > 0))
+        return sum(dense_lmmse(*piece, prior, mean)["log_evidence"] for piece in pieces)
+
+    best = scipy.optimize.minimize(lambda x: -evidence(x) / COUNT, [0, 2, 0], tol=1e-7)
+    assert_close([np.log(tuned.params), tuned.prior_mean[1], np.log(tuned.scale)], best.x, 1e-5)
+    assert_close(tuned.log_evidence, -best.fun * COUNT)
+
+
+def test_single_precision_reaches_the_true_prior_on_many_problems(rng):
+    root = np.array([[1, 0], [0.5, 0.3]])
+    X, y, beta = simulate(rng, root, 1_000_000, 4, np.float32)
+    single, double = tune_prior(jnp.asarray(X), y), tune_prior(X.astype(float), y)
+    assert single.converged and single.prior_cov.dtype == np.float32
+    assert_close(single.prior_cov, double.prior_cov, 1e-6)
+    assert_close(double.prior_cov, root @ root.T, 0.01)
+    X, y, beta = simulate(rng, root, 5000, 4)
+    tuned = jaxest.lmmse(X, y, noise=double.scale, prior=double.prior, prior_mean=double.prior_mean)
+    best = jaxest.lmmse(X, y, noise=1, prior=jaxest.Factor(root), prior_mean=[2, 2])
+    assert np.mean((tuned.coef - beta) ** 2) < 1.02 * np.mean((best.coef - beta) ** 2)
+
+
+def test_each_problem_against_bayesian_ridge(rng):
+    X = normal(rng, 32, 30, 4)
+    y = np.einsum(
+        "bnp,bp->bn", X, normal(rng, 32, 4) * np.geomspace(0.5, 1e4, 32)[:, None]
+    ) + normal(rng, 32, 30)
+    y[0] -= X[0] @ np.linalg.lstsq(X[0], y[0])[0]
+    tuned = tune_prior(X, y, pooled=False)
+    assert tuned.converged.all() and tuned.params[0] == 0
+    assert_close(tuned.fit.log_evidence, tuned.log_evidence)
+    for i in range(1, 32):
+        zeros = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0)
+        peer = BayesianRidge(**zeros, fit_intercept=False, tol=1e-12, max_iter=3000).fit(X[i], y[i])
+        np.testing.assert_allclose(
+            [tuned.params[i], tuned.scale[i]], [1 / peer.lambda_, 1 / peer.alpha_], 1e-6
+        )
+        assert_close(tuned.fit.coef[i], peer.coef_, 1e-7)
+
+
+@pytest.mark.parametrize(("prior", "n"), [("isotropic", 3), ("diagonal", 12)])
+def test_each_problem_against_a_brute_force_maximum(rng, prior, n):
+    """The first coefficient has no prior, and the isotropic problems have fewer rows than columns."""
+    X, y, _ = simulate(rng, np.eye(4), 16, n)
+    tuned = tune_prior(X, y, pooled=False, prior=prior, varying=[1, 2, 3])
+    assert tuned.converged.all() and np.isinf(tuned.prior_cov[:, 0, 0]).all()
+    assert_close(tuned.fit.log_evidence, tuned.log_evidence, 1e-6)
+    contrasts = np.linalg.qr(np.ones((n, 1)), mode="complete")[0][:, 1:].T
+    for i in range(6):
+
+        def loss(x, i=i):
+            prior = np.diag(x[1:] ** 2 * np.ones(3))
+            return (
+                np.log(n) / 2
+                - dense_evidence(
+                    contrasts @ X[i, :, 1:], contrasts @ y[i], prior, np.zeros(3), x[0] ** 2
+                )[0]
+            )
+
+        starts = rng.uniform(0.1, 3, (4, 2 if prior == "isotropic" else 4))
+        best = min(scipy.optimize.minimize(loss, start).fun for start in starts)
+        assert_close(tuned.log_evidence[i], -best, 1e-6)
+
+
+def test_stable_spline_prior_on_an_impulse_response(rng):
+    lags = np.arange(20)
+    X = scipy.linalg.toeplitz(normal(rng, 60), np.zeros(20))
+    y = X @ (0.7**lags * np.cos(lags / 2)) + 0.3 * normal(rng, 60)
+
+    def kernel(params, xp=jnp):
+        return xp.exp(params[0]) * (1 / (1 + xp.exp(-params[1]))) ** np.maximum.outer(lags, lags)
+
+    tuned = tune_prior(X, y, prior=lambda params: jaxest.Dense(kernel(params)), init=np.zeros(2))
+    best = scipy.optimize.minimize(
+        lambda x: -dense_evidence(X, y, kernel(x, np), np.zeros(20), np.exp(x[2]))[0], np.zeros(3)
+    )
+    assert tuned.converged
+    assert_close([*tuned.params, np.log(tuned.scale)], best.x, 1e-4)
+    assert_matches(
+        tuned.fit,
+        dense_lmmse(X, y, tuned.scale * np.eye(60), tuned.prior_cov, np.zeros(20)),
+        (),
+        1e-8,
+    )
+
+
+def test_delay_profile_prior_on_a_radio_channel(rng):
+    taps = np.exp(-2j * np.pi * np.outer(np.arange(16), np.arange(4)) / 16)
+    channels = normal(rng, 4000, 4, dtype=complex) * np.exp(-np.arange(4) / 3) @ taps.T
+    pilots = np.eye(16)[::2]
+    y = channels @ pilots.T + 0.2 * normal(rng, 4000, 8, dtype=complex)
+
+    def profile(params):  # the start has a zero that is no maximum
+        return jaxest.Factor(taps * params["gain"] * jnp.exp(-np.arange(4) * params["decay"]))
+
+    tuned = tune_prior(pilots, y, prior=profile, init={"gain": 0.0, "decay": 0.0}, prior_mean=0)
+    assert tuned.converged and tuned.determined
+    assert_close(
+        [abs(tuned.params["gain"]), tuned.params["decay"], tuned.scale], [1, 1 / 3, 0.04], 0.03
+    )
+    with pytest.warns(jaxest.EstimationWarning, match="undetermined"):
+        full = tune_prior(pilots, y, noise=0.04)
+    assert not full.determined
+    np.testing.assert_array_equal(np.isinf(np.diag(full.prior_mean_cov)), np.arange(16) % 2 == 1)
+
+
+def test_what_the_designs_cannot_tell_apart(rng):
+    X, y, _ = simulate(rng, np.eye(P))
+    X[::2, :, 1] = X[1::2, :, 2] = 0  # no problem shows the covariance of these two
+    with pytest.warns(jaxest.EstimationWarning, match="undetermined"):
+        assert not tune_prior(X, y).determined
+    assert tune_prior(X, y, prior="diagonal").determined
+
+
+def test_a_run_that_does_not_converge_says_so(rng):
+    X, y, _ = simulate(rng, np.eye(P))
+    with pytest.warns(jaxest.EstimationWarning, match="did not converge"):
+        assert not tune_prior(X, 0 * y).converged
+    with failures_expected():
+        nothing = tune_prior(X, np.nan * y)
+    assert not nothing.converged and np.isnan(nothing.prior_cov).all() and nothing.excluded == COUNT
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_derivative_in_the_data(rng, pooled):
+    """Under vmap and jit with x64 off, against differences in double precision."""
+    X, y, _ = simulate(rng, np.array([[1, 0], [0.5, 1]]), 16, 8)
+    dX, dy = normal(rng, *X.shape), normal(rng, *y.shape)
+    y[0, 0] = np.nan
+
+    def total(t):
+        tuned = tune_prior(X + t * dX, y + t * dy, pooled=pooled)
+        value = (
+            tuned.prior_cov.sum((-2, -1))
+            + tuned.prior_mean.sum(-1)
+            + tuned.scale
+            + tuned.log_evidence
+        )
+        return (
+            (np if isinstance(value, np.generic | np.ndarray) else jnp)
+            .where(tuned.converged, value, 0)
+            .sum()
+        )
+
+    with failures_expected():
+        expected = [(total(t + 1e-3) - total(t - 1e-3)) / 2e-3 for t in (0, 0.1)]
+    assert_close(jax.jit(jax.vmap(jax.grad(total)))(jnp.array([0, 0.1])), expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"pooled": True}, "at least two problems"),
+        ({"prior": "full"}, "cannot determine a full prior"),
+        ({"prior": "dense"}, "'isotropic', 'diagonal', 'full'"),
+        ({"prior": jaxest.Isotropic}, "init="),
+        ({"prior": lambda x: jnp.eye(2), "init": 0.0}, r"Dense\(matrix\)"),
+        ({"varying": [0, 2]}, "from 0 to 1"),
+        ({"method": "REML"}, "'ml', 'reml'"),
+    ],
+)
+def test_wrong_calls(arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        tune_prior(np.eye(2), np.ones(2), **arguments)

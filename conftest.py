@@ -2,6 +2,7 @@
 
 import os
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -10,6 +11,7 @@ import jaxest
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
 
 
 @pytest.fixture(autouse=True)

@@ -15,10 +15,11 @@ import jax
 import numpy as np
 
 import jaxest
-from bench import core, measure, report
+from bench import core, measure, report, workloads
 from bench.data import Draw
 
-SUITES = {suite.__name__: suite for suite in core.SUITES}
+SUITES = {suite.__name__: suite for suite in (*core.SUITES, *workloads.SUITES)}
+ACCELERATOR_SUITES = ("small", "medium", "weighted", "lmmse", "numpy", "pooled")
 # Input elements per case on a CPU, shapes per suite, and seconds of timing per contender.
 SIZES = {
     "small": (100_000, 1, 0.02),
@@ -29,14 +30,15 @@ SIZES = {
 
 def run(arguments: argparse.Namespace) -> int:
     elements, cases, budget = SIZES[arguments.size]
-    if jax.default_backend() != "cpu":
-        elements *= 5
+    on_cpu = jax.default_backend() == "cpu"
+    if not on_cpu:
+        elements, cases = 5 * elements, 1
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore", jaxest.EstimationWarning)
     machine = measure.machine()
     print(json.dumps(machine))
     results = []
-    for name in arguments.suites or SUITES:
+    for name in arguments.suites or (SUITES if on_cpu else ACCELERATOR_SUITES):
         print(f"\n{name}: {SUITES[name].__doc__}\n{report.HEADER}")
         rng = np.random.default_rng([arguments.seed, zlib.crc32(name.encode())])
         for case in SUITES[name](Draw(rng, elements, arguments.cases or cases)):
@@ -71,7 +73,9 @@ def main() -> int:
         epilog=f"suites:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    runner.add_argument("suites", nargs="*", type=suite_name, help="by default, all")
+    runner.add_argument(
+        "suites", nargs="*", type=suite_name, help="by default all, or on an accelerator its six"
+    )
     runner.add_argument("--size", choices=SIZES, default="usual")
     runner.add_argument("--seed", type=int, default=0, help="of the shapes and the data")
     runner.add_argument("--cases", type=int, help="shapes to draw per suite")

@@ -17,6 +17,11 @@ class Draw:
     elements: int  # in a case's input
     cases: int  # per precision, where shapes are drawn
 
+    @property
+    def growth(self) -> int:
+        """How many times the usual size a workload has."""
+        return 10 if self.elements >= 200_000_000 else 1
+
     def integer(self, low: int, high: int) -> int:
         """Log-uniform, ends included."""
         return int(math.exp(self.rng.uniform(math.log(low), math.log(high + 1))))

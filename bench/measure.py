@@ -18,21 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 
 Record = dict[str, Any]
-PACKAGES = [
-    "jaxest",
-    "jax",
-    "numpy",
-    "scipy",
-    "lineax",
-    "torch",
-    "cupy-cuda13x",
-    "scikit-learn",
-    "statsmodels",
-    "polars-ols",
-    "xarray",
-    "dipy",
-    "nilearn",
-]
+PACKAGES = (
+    *("jaxest", "jax", "numpy", "scipy", "lineax", "torch", "cupy-cuda13x", "scikit-learn"),
+    *("statsmodels", "polars", "polars-ols", "xarray", "dipy", "nilearn"),
+)
 
 
 @dataclass
@@ -50,7 +39,7 @@ class Case:
     label: str
     problems: int
     contenders: Sequence[Contender]
-    expected: Any  # the leading part of the answer, from an independent method
+    expected: Any  # the leading part of the answer, from an independent method, or a call for it
     tolerance: float  # on the error relative to the answer's size, at the 90th percentile
     targets: dict[str, float]  # the least ratio of each group's best time to jaxest's
     input_bytes: int = 0
@@ -122,6 +111,7 @@ def run_contender(contender: Contender, case: Case, budget: float) -> Record:
         first = warm = result.seconds
         result = result.answer
     answer = result[0] if isinstance(result, tuple) else getattr(result, "coef", result)
+    case.expected = case.expected() if callable(case.expected) else case.expected
     error_size = relative_error(answer, case.expected)
     record |= {
         "seconds": warm / contender.share,

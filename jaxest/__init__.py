@@ -1,5 +1,7 @@
 """Least squares, weighted least squares and the LMMSE for millions of problems at once, on JAX."""
 
+import importlib
+
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, Precision
 from jaxest.estimators import error_cov, lmmse, lse, mse, wls
 from jaxest.failures import EstimationError, EstimationWarning
@@ -9,6 +11,13 @@ from jaxest.sliding import rolling
 from jaxest.summary import Summary, summarize
 from jaxest.tuning.result import Tuned
 from jaxest.tuning.tune import tune_prior
+
+
+def __getattr__(name: str) -> object:
+    if name == "xarray":  # an extra, so it loads on first use
+        return importlib.import_module("jaxest.xarray")
+    raise AttributeError(f"module 'jaxest' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"
 

@@ -245,6 +245,13 @@ class Fit:
         if message := failures.describe(np.asarray(self.status)):
             raise failures.EstimationError(message)
 
+    def compute(self, **keywords: Any) -> "Fit":
+        """For Dask-backed input: the same fit with NumPy arrays. Keywords go to `dask.compute`."""
+        import dask
+
+        leaves, tree = jax.tree.flatten(self)
+        return failures.reported(tree.unflatten(dask.compute(*leaves, **keywords)))
+
     def __repr__(self) -> str:
         if not isinstance(self.status, np.ndarray | jax.Array) or isinstance(
             self.coef, jax.core.Tracer

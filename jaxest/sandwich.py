@@ -49,7 +49,7 @@ def with_robust_errors(
     meat = reduce(Rows(Q, jnp.zeros(Q.shape[:-1], Q.dtype), squares))
     assert meat.status is not None
     if kind == "HC1":
-        size *= jnp.sqrt(fit.nobs / jnp.maximum(fit.dof, 1)).astype(size.dtype)[..., None]
+        size *= jnp.sqrt(fit.nobs.astype(size.dtype) / jnp.maximum(fit.dof, 1))[..., None]
     # The last row of the triangle is the response's, which is zero.
     root = matmul(F, hermitian(meat.X[..., :-1, :])) * size[..., None]
     root = jnp.where((meat.status == 0)[..., None, None], root + plain.columns(null=True), jnp.nan)

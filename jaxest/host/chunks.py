@@ -14,6 +14,7 @@ from jaxest.host.stored import Stored
 from jaxest.kernels.batches import batch_shape
 from jaxest.kernels.route import CPU
 
+CPU_CHUNK_BYTES = CPU.chunk_bytes  # copies of this size stay in the cache, and reuse their memory
 ACCELERATOR_CHUNK_BYTES = 256 << 20
 BLOCK_BYTES = 64 << 20  # read from storage at a time
 IN_FLIGHT = 2  # chunks on the device while the next one is copied
@@ -173,7 +174,7 @@ def _chunk_shape(leaves: list[np.ndarray], batch: tuple[int, ...], work: int) ->
     total = math.prod(batch)
     shared = sum(leaf.nbytes for leaf in leaves if math.prod(leaf.shape[: len(batch)]) == 1)
     each = (sum(leaf.nbytes for leaf in leaves) - shared) // total + 8 * work + 1
-    budget = CPU.chunk_bytes if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_BYTES
+    budget = CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_BYTES
     # Every chunk factors what is shared again, so a chunk is large beside that.
     room = _power_of_two(max(budget, min(64 * shared, 256 << 20), each) // each)
     shape = []

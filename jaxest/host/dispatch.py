@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +15,8 @@ from jaxest.host.stored import Stored
 from jaxest.kernels.primitive import library_settings
 
 
-class Job(NamedTuple):
+@dataclass(frozen=True)
+class Job:
     """A function of a flat list of arrays, hashable so that its compiled code is kept."""
 
     function: Callable[..., Any]

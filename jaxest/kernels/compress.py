@@ -65,7 +65,7 @@ def factorise(A: Array) -> tuple[Array, Array]:
 
 
 def _factorise_implementation(A: Array, ndim: int, route: Route) -> tuple[Array, Array]:
-    Q, R = householder.orthogonal_factors(route.widen(A).reshape(-1, *A.shape[ndim:]))
+    Q, R = householder.orthogonal_factors(route.widen(A).reshape(-1, *A.shape[ndim:]), route)
     return Q.reshape(A.shape).astype(A.dtype), R.reshape(A.shape[:ndim] + R.shape[1:]).astype(
         A.dtype
     )

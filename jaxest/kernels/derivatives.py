@@ -152,22 +152,25 @@ class _Point:
 
         assert prior.cov is not None and prior.whitener is not None and self.drift is not None
         J, X = self.matrix(prior.whitener), self.in_use(self.X)
+        # Where the prior dominates or its variance is zero, the definitions are the better forms.
+        J = jnp.where((lax.stop_gradient(abs2(matmul(J, F))).sum(-1) < 0.99)[..., None], J, 0)
         precision, G = matmul(hermitian(J), J), self.cross(X, self.w, X)
-        # Along a variance of zero the precision is missing, and only the definitions are left.
         unreached = as_diagonal((~prior.flat).astype(G.dtype))
         unreached -= matmul(matmul(self.matrix(prior.cov), hermitian(J)), J)
-        reached, drifted = matmul(hermitian(matmul(J, F)), J), matmul(self.drift, precision)
+        reached = matmul(F, matmul(hermitian(matmul(J, F)), J)) + matmul(self.drift, precision)
+        identity = jnp.eye(self.p, dtype=G.dtype)
+
         pull = matvec(hermitian(self.X), self.W(self.r))
-        share = jnp.eye(self.p, dtype=G.dtype) - matmul(matmul(F, hermitian(F)) + self.drift, G)
+        share = identity - matmul(matmul(F, hermitian(F)) + self.drift, G)
         for _ in range(2):  # the second round does for second derivatives what the first does here
             pull = matvec(precision, self.shift) + matvec(hermitian(unreached), pull)
-            rest = drifted + matmul(share, unreached)
-            share = matmul(F, reached) + rest
-        return (
-            pull,
-            share + null,
-            matmul(hermitian(self.against_frame(X)), reached) + matmul(G, rest),
-        )
+            share = reached + matmul(share, unreached)
+        information = matmul(G, share)
+        for _ in range(2):
+            information = matmul(precision, identity - share) + matmul(
+                hermitian(unreached), hermitian(information)
+            )
+        return pull, share + null, information
 
 
 def tangents(

@@ -13,7 +13,6 @@ from jaxest.kernels.sums import abs2, length
 from jaxest.kernels.triangle import Inverse
 from jaxest.kernels.types import Prior, Rows, Solution, Status, finish, flag, used
 
-STRETCH = 1 << 15  # rows that are held at a time, so that a tall problem is never copied whole
 Fetch = Callable[[Array, int], Rows]  # from a first row and a count
 
 
@@ -44,15 +43,32 @@ def whitened(A: Array, w: Array | None) -> tuple[Array, Array, Array, Array]:
     return jnp.where(finite[:, None, None], A, 0), nobs, negative, ~finite
 
 
-def orthogonal_factors(A: Array) -> tuple[Array, Array]:
-    """A = QR with a square R. Long matrices go by blocks, so rounding does not grow with n."""
+def _blocks(A: Array, route: Route) -> Array | None:
+    """Long matrices cut into short ones, so that rounding does not grow with their length."""
+    _, n, p = A.shape
+    block = max(route.qr_rows, 4 * p)
+    return (
+        jnp.pad(A, ((0, 0), (0, -n % block), (0, 0))).reshape(-1, block, p)
+        if n > 2 * block
+        else None
+    )
+
+
+def upper_triangle(A: Array, route: Route) -> Array:
+    """The square R of each A = QR."""
     count, n, p = A.shape
-    block = max(512, 8 * p)
-    if n > 2 * block:
-        A = jnp.pad(A, ((0, 0), (0, -n % block), (0, 0)))
-        inner, triangles = orthogonal_factors(A.reshape(-1, block, p))
-        outer, R = orthogonal_factors(triangles.reshape(count, -1, p))
-        return (inner @ outer.reshape(-1, p, p)).reshape(A.shape)[:, :n], R
+    if (blocks := _blocks(A, route)) is not None:
+        return upper_triangle(upper_triangle(blocks, route).reshape(count, -1, p), route)
+    return jnp.pad(jnp.linalg.qr(A, mode="r"), ((0, 0), (0, max(0, p - n)), (0, 0)))
+
+
+def orthogonal_factors(A: Array, route: Route) -> tuple[Array, Array]:
+    """Q and the square R of each A = QR."""
+    count, n, p = A.shape
+    if (blocks := _blocks(A, route)) is not None:
+        inner, triangles = orthogonal_factors(blocks, route)
+        outer, R = orthogonal_factors(triangles.reshape(count, -1, p), route)
+        return (inner @ outer.reshape(-1, p, p)).reshape(count, -1, p)[:, :n], R
     Q, R = jnp.linalg.qr(A)
     missing = (0, p - R.shape[1])
     return jnp.pad(Q, ((0, 0), (0, 0), missing)), jnp.pad(R, ((0, 0), missing, (0, 0)))
@@ -107,8 +123,11 @@ def augmented(rows: Rows) -> Array:
 
 
 def triangle_of(fetch: Fetch, n: int, route: Route) -> tuple[Array, ...]:
-    """The triangle of √w [X y] for a block of problems, then the rest of what `whitened` gives."""
-    X, steps = fetch(jnp.array(0), 1).X, -(-n // STRETCH)
+    """The triangle of √w [X y] for a block of problems, then the rest of what `whitened` gives.
+
+    It goes a stretch of rows at a time, so that a tall problem is never copied whole.
+    """
+    X, steps = fetch(jnp.array(0), 1).X, -(-n // (route.rescue_bytes // 8))
     dtype, p, length = route.working_dtype(X), X.shape[-1], -(-n // steps)
 
     def reduce(step: Array) -> tuple[Array, ...]:
@@ -119,12 +138,12 @@ def triangle_of(fetch: Fetch, n: int, route: Route) -> tuple[Array, ...]:
             fresh = start + jnp.arange(length) >= step * length
             w = jnp.where(fresh[None], 1.0 if w is None else w, 0).astype(jnp.finfo(dtype).dtype)
         A, *census = whitened(augmented(part).astype(dtype), w)
-        return orthogonal_factors(A)[1], *census
+        return upper_triangle(A, route), *census
 
     if steps == 1:
         return reduce(jnp.array(0))
     T, nobs, negative, nonfinite = lax.map(reduce, jnp.arange(steps))
-    T = orthogonal_factors(T.swapaxes(0, 1).reshape(T.shape[1], -1, p + 1))[1]
+    T = upper_triangle(T.swapaxes(0, 1).reshape(T.shape[1], -1, p + 1), route)
     return T, nobs.sum(0), negative.any(0), nonfinite.any(0)
 
 

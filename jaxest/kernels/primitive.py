@@ -106,13 +106,16 @@ class BatchedPrimitive:
         return [typed_like(avals[0], s) for s in self._flat_shapes(avals, tree, ndim)]
 
     def _lower(self, on_cpu: bool, context: Any, *values: Any, tree: Any, ndim: int) -> Any:
+        chosen = route.CPU if on_cpu else route.ACCELERATOR
+        # Words of 32 bits are the halves of doubles; see `exact.py`.
+        double = chosen.double_sums or any(aval.dtype.char in "dDI" for aval in context.avals_in)
+
         def flat(*leaves: Array) -> list[Array]:
             if any(0 in leaf.shape[:ndim] for leaf in leaves):
                 return [jnp.zeros(s.shape, s.dtype) for s in self._flat_shapes(leaves, tree, ndim)]
-            chosen = route.CPU if on_cpu else route.ACCELERATOR
             return jax.tree.leaves(self.implementation(tree.unflatten(leaves), ndim, chosen))
 
-        with jax.enable_x64(True), jax.disable_jit(False), library_settings():
+        with jax.enable_x64(double), jax.disable_jit(False), library_settings():
             return lower_locally(flat, context, *values)
 
     def _batch(self, leaves: Any, axes: Any, *, tree: Any, ndim: int) -> tuple[Any, Any]:

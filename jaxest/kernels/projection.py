@@ -66,7 +66,7 @@ def _project(
     w = rows.weight(working)
     X, nobs, *census = householder.whitened(rows.X.astype(working), w)
     status = householder.faults(rows, prior, nobs, *census)
-    Q, R = householder.orthogonal_factors(jnp.broadcast_to(X, (count, n, p)))
+    Q, R = householder.orthogonal_factors(jnp.broadcast_to(X, (count, n, p)), route)
     inverse = triangle.invert(R, prior, rows.X.dtype)
     # Orthonormal columns lose nothing when rounded, so the long products run in the data's type.
     Q = Q.astype(dtype)

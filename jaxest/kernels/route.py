@@ -19,6 +19,7 @@ class Route:
     double_sums: bool  # single-precision data is summed in double precision
     chunk_bytes: int  # temporaries of the problems that are solved together
     rescue_bytes: int  # the same, for the problems gathered for QR
+    qr_rows: int  # half the most rows of one Householder QR; longer matrices go by blocks
     split_fusions: bool  # see `apart`
 
     def working_dtype(self, data: jax.Array) -> jnp.dtype:
@@ -50,9 +51,11 @@ CPU = Route(
     double_sums=True,
     chunk_bytes=CORES * (2 << 20),
     rescue_bytes=CORES * (128 << 10),
+    qr_rows=512,
     split_fusions=True,
 )
-# Many accelerators have little or no float64. Their chunks only bound the memory.
+# Many accelerators have little or no float64. Their chunks only bound the memory, and
+# past 128 rows cuSOLVER forms Q one problem at a time.
 ACCELERATOR = Route(
-    double_sums=False, chunk_bytes=2 << 30, rescue_bytes=64 << 20, split_fusions=False
+    double_sums=False, chunk_bytes=2 << 30, rescue_bytes=64 << 20, qr_rows=64, split_fusions=False
 )

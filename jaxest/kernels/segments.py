@@ -22,7 +22,7 @@ class Segments(NamedTuple):
 
 def tile_length(rows: int, groups: int, p: int) -> int:
     """A little more than the mean group, in steps coarse enough to share compiled code."""
-    wanted = min(max(1.25 * rows / max(groups, 1), 2 * (p + 1)), max(512, 8 * p))
+    wanted = min(max(1.25 * rows / max(groups, 1), 2 * (p + 1)), max(128, 8 * p))
     return int(2 ** (math.ceil(2 * math.log2(wanted)) / 2))
 
 

@@ -28,11 +28,11 @@ def _implementation(rows: Rows, ndim: int, route: Route) -> tuple[Array, Array]:
         w, y = part.weight(dtype), part.y
         one = jnp.ones((1, y.shape[-1]), dtype) if part.X is None else part.X
         moment = weighted(w, used(w, y) if part.X is None else jnp.conj(one) * used(w, y)).sum(-1)
-        mean = moment / weighted(w, abs2(one)).sum(-1)
-        root = None if part.weights is None or w is None else jnp.sqrt(w)
-        return long_length(
-            lambda: weighted(root, used(w, y - weighted(part.X, mean[:, None])))
-        ), mean
+        weight = weighted(w, abs2(one)).sum(-1)
+        mean, root = moment / weight, None if part.weights is None or w is None else jnp.sqrt(w)
+        size = long_length(lambda: weighted(root, used(w, y - weighted(part.X, mean[:, None]))))
+        constant = size < 16 * jnp.finfo(dtype).eps * abs(mean) * jnp.sqrt(weight)
+        return jnp.where(constant, 0, size), mean
 
     limit = route.chunk_bytes // (2 * dtype.itemsize * rows.y.shape[-1])
     size, mean = map_chunks(chunk, math.prod(batch), limit)

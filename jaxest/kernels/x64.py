@@ -27,7 +27,7 @@ from jaxest.kernels.primitive import (
 
 def widen(tree: Any) -> Any:
     return jax.tree.map(
-        lambda x: x.astype(jnp.promote_types(x.dtype, float)) if _inexact(x) else x, tree
+        lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float64)) if _inexact(x) else x, tree
     )
 
 

@@ -11,11 +11,12 @@ from jax.scipy.linalg import block_diag, cho_solve
 from jaxest.kernels import route as routes
 from jaxest.kernels import small
 from jaxest.kernels.batches import batch_shape, map_chunks, take
-from jaxest.kernels.compress import factorise
+from jaxest.kernels.compress import compress
 from jaxest.kernels.dense import hermitian, hermitian_part, real_diagonal
 from jaxest.kernels.primitive import BatchedPrimitive
 from jaxest.kernels.sums import abs2, length
 from jaxest.kernels.triangle import upper_inverse
+from jaxest.kernels.types import Rows
 
 
 class Model(NamedTuple):
@@ -67,6 +68,10 @@ class Pool(NamedTuple):
         return self._replace(columns=self.columns[:, :p], rest=self.rest + model.total(below))
 
 
+def _triangle(A: Array) -> Array:
+    return compress(Rows(A, jnp.zeros_like(A[:, 0]))).X[:-1]
+
+
 def gather(data: Data, model: Model) -> Pool:
     X, y, size, p = data.X, data.y, model.total(data.live.sum()), data.X.shape[-1]
     counts, scatter = data.live, []
@@ -74,15 +79,15 @@ def gather(data: Data, model: Model) -> Pool:
         counts = data.live.sum(keepdims=True)
         mean = y.sum(0, keepdims=True) / jnp.maximum(counts, 1)
         scatter = [
-            factorise((y - mean) * data.live[:, None])[1].T[None] / jnp.sqrt(jnp.maximum(counts, 1))
+            _triangle((y - mean) * data.live[:, None]).T[None] / jnp.sqrt(jnp.maximum(counts, 1))
         ]
         y = mean
 
     fixed = lax.stop_gradient(X * jnp.sqrt(counts / size)[:, None, None]).reshape(-1, p)
-    pooled = factorise(fixed)[1]
+    pooled = _triangle(fixed)
     if model.axes:  # each device puts its triangle in a slot of its own
         slots = jnp.arange(lax.axis_size(model.axes)) == lax.axis_index(model.axes)
-        pooled = factorise(model.total(slots[:, None, None] * pooled).reshape(-1, p))[1]
+        pooled = _triangle(model.total(slots[:, None, None] * pooled).reshape(-1, p))
     # A ridge at the level of rounding keeps the basis invertible, and squashes what nothing sees.
     sizes = length(pooled.T)
     ridge = jnp.concatenate([pooled, jnp.diag(jnp.where(sizes > 0, 32 * model.eps * sizes, 1))])

@@ -28,16 +28,16 @@ def search(
     patience: int,
     max_steps: int,
 ) -> tuple[Round, Array]:
-    """Alternate `begin(state, last value)` and up to `patience` steps, whose `end` is the next state.
+    """Alternate `begin(state, last value)` and descents, whose `end` is the next state.
 
-    Returns the last `Round` and the steps taken.
+    Each descent may take `patience` steps more than the one before. Returns the last `Round` and the steps taken.
     """
 
     def one_round(carry: Any) -> Any:
         state, last, rounds, steps, _ = carry
         start = begin(state, last.value)
         stop = start.done | ~jnp.isfinite(start.value) | (rounds >= ROUNDS) | (steps >= max_steps)
-        allowed = jnp.where(stop, 0, jnp.minimum(patience, max_steps - steps))
+        allowed = jnp.where(stop, 0, jnp.minimum(patience * (rounds + 1), max_steps - steps))
         point, taken = _descend(lambda x: objective(x, start.context), start.point, allowed)
         return end(point, start.context), start, rounds + 1, steps + taken, stop
 

@@ -1,0 +1,299 @@
+"""Suites for whole jobs, from the user's own input type, against the tools of each field."""
+
+import functools
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxest
+from bench.data import CHECKED, Draw, reference
+from bench.measure import Case, Contender, SelfTimed, direct, jitted
+
+LME4 = """
+suppressMessages(library(lme4))
+columns <- matrix(readBin(commandArgs(TRUE)[1], "double", 1e9), ncol = 4)
+d <- data.frame(y = columns[, 1], a = columns[, 2], b = columns[, 3], g = factor(columns[, 4]))
+quick <- lmerControl(calc.derivs = FALSE)
+time <- system.time(m <- lmer(y ~ a + b + (a + b | g), d, REML = FALSE, control = quick))
+cat(sprintf("%.17g", c(deviance(m), time[["elapsed"]])))
+"""
+
+
+def ours(function: Callable[..., Any], *arguments: Any) -> Contender:
+    return Contender("jaxest", "jaxest", direct(function, *arguments))
+
+
+def peer(name: str, prepare: Callable[[], Callable[[], Any]], share: float = 1.0) -> Contender:
+    return Contender(name, name, prepare, share)
+
+
+def _mixed(draw: Draw, count: int) -> tuple[np.ndarray, np.ndarray]:
+    X = draw.normal((count, 20, 3), float)
+    X[..., 0] = 1
+    beta = 1 + draw.normal((count, 3), float) @ np.array([[1, 0.3, 0], [0, 0.5, 0.2], [0, 0, 0.3]])
+    return X, np.einsum("bnp,bp->bn", X, beta) + draw.normal((count, 20), float)
+
+
+def _deviance(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return -2 * jaxest.tune_prior(X, y).log_evidence[None]
+
+
+def _dense_deviance(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """At jaxest's optimum, by the dense formula. lme4 is the check that it is the optimum."""
+    X, y = np.broadcast_to(X, (*y.shape, 3)), y[..., None]
+    tuned, total = jaxest.tune_prior(X, y[..., 0]), 0.0
+    for i in range(0, len(y), 10_000):
+        part = X[i : i + 10_000]
+        S = part @ tuned.prior_cov @ part.mT + tuned.scale * np.eye(20)
+        e = y[i : i + 10_000] - part @ tuned.prior_mean[:, None]
+        total += np.linalg.slogdet(2 * np.pi * S)[1].sum() + (e * np.linalg.solve(S, e)).sum()
+    return np.array([total])
+
+
+def _lme4(X: np.ndarray, y: np.ndarray) -> Callable[[], SelfTimed]:
+    if shutil.which("Rscript") is None:
+        raise FileNotFoundError("R with lme4 is not installed; Debian has it as r-cran-lme4")
+
+    @functools.cache
+    def call() -> SelfTimed:
+        with tempfile.TemporaryDirectory() as folder:
+            groups = np.broadcast_to(np.arange(len(y))[:, None], y.shape)
+            np.stack([y, X[..., 1], X[..., 2], groups]).tofile(path := Path(folder, "columns"))
+            output = subprocess.check_output(["Rscript", "-e", LME4.replace("\n", ";")[1:], path])
+        deviance, seconds = map(float, output.split())
+        return SelfTimed([deviance], seconds)
+
+    return call
+
+
+def pooled(draw: Draw) -> Iterator[Case]:
+    """A full prior from problems of 20×3, from NumPy."""
+    X, y = _mixed(draw, count := draw.scaled(20_000))
+    contenders = [ours(_deviance, X, y), peer("lme4", lambda: _lme4(X, y))]
+    expected = functools.partial(_dense_deviance, X, y)  # later, so that the first call compiles
+    yield Case(
+        f"{count}×20×3", count, contenders, expected, 1e-8, {"lme4": 200}, X.nbytes + y.nbytes
+    )
+
+    X, y = _mixed(draw, count := draw.scaled(1_000_000))
+    for design, note in (X, ""), (X[0], ", one design"):
+        expected = functools.partial(_dense_deviance, design, y)
+        yield Case(
+            f"{count}×20×3{note}",
+            count,
+            [ours(_deviance, design, y)],
+            expected,
+            1e-8,
+            {},
+            design.nbytes + y.nbytes,
+        )
+
+
+def ridge(draw: Draw) -> Iterator[Case]:
+    """An isotropic prior and the posterior mean of each problem of 50×4, from NumPy."""
+    X = draw.normal((count := draw.scaled(10_000), 50, 4), float)
+    y = draw.responses(X, count) + draw.normal((count, 50), float)
+    some = min(count, 300)
+
+    def loop(**settings: Any) -> np.ndarray:
+        from sklearn.linear_model import BayesianRidge
+
+        zeros = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0)
+        model = BayesianRidge(**zeros, fit_intercept=False, **settings)
+        return np.array([model.fit(X[i], y[i]).coef_ for i in range(some)])
+
+    contenders = [
+        ours(lambda: jaxest.tune_prior(X, y, pooled=False).fit.coef),
+        peer("BayesianRidge", lambda: loop, some / count),
+    ]
+    yield Case(
+        f"{count}×50×4", count, contenders, lambda: loop(tol=1e-10), 1e-3, {"BayesianRidge": 300}
+    )
+
+
+def _polars_ols(X: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> Callable[[], Any]:
+    import polars as pl
+    import polars_ols
+
+    table = pl.DataFrame({"y": y, "a": X[:, 0], "b": X[:, 1], "c": X[:, 2], "g": groups})
+    if groups is None:
+        settings = polars_ols.RollingKwargs(window_size=100, min_periods=100)
+        fit = polars_ols.compute_rolling_least_squares(
+            "y", *"abc", mode="coefficients", rolling_kwargs=settings
+        )
+        return lambda: table.select(fit.alias("f")).unnest("f")[99 : 99 + CHECKED]
+    fit = polars_ols.compute_least_squares("y", *"abc", mode="coefficients")
+    return lambda: table.group_by("g").agg(fit.first().alias("f")).sort("g")["f"].struct.unnest()
+
+
+def _bincount(X: np.ndarray, y: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    sums = np.empty((groups.max() + 1, 3, 4))
+    for i in range(3):
+        for j, column in list(enumerate([*X.T, y]))[i:]:
+            sums[:, i, j] = np.bincount(groups, X[:, i] * column)
+            if j < 3:
+                sums[:, j, i] = sums[:, i, j]
+    return np.linalg.solve(sums[..., :3], sums[..., 3:])[..., 0]
+
+
+def table(draw: Draw) -> Iterator[Case]:
+    """A long table in random order, with 100 rows per group and p = 3."""
+    count = draw.scaled(100_000) * draw.growth
+    groups, X = draw.rng.integers(count, size=100 * count), draw.normal((100 * count, 3), float)
+    y = X.sum(1) + draw.normal((len(X),), float)
+    contenders = [
+        ours(lambda: jaxest.lse(X, y, groups=groups)),
+        peer("polars-ols", lambda: _polars_ols(X, y, groups)),
+        peer("bincount", direct(_bincount, X, y, groups)),
+    ]
+    expected = [np.linalg.lstsq(X[rows], y[rows])[0] for rows in (groups == g for g in range(10))]
+    size = X.nbytes + y.nbytes + groups.nbytes
+    yield Case(f"{len(X)} rows", count, contenders, expected, 1e-10, {"polars-ols": 30}, size)
+
+
+def rolling(draw: Draw) -> Iterator[Case]:
+    """A window of 100 rows with p = 3, and a window a hundred times as long."""
+    X = draw.normal((n := max(300, draw.scaled(1_000_000)), 3), float)
+    y = X.sum(1) + draw.normal((n,), float)
+    for window in 100, max(100, n // 100):
+        contenders = [
+            ours(lambda window=window: jaxest.rolling(X, y, window=window).coef[window - 1 :])
+        ]
+        contenders += [peer("polars-ols", lambda: _polars_ols(X, y, None))] * (window == 100)
+        expected = [
+            np.linalg.lstsq(X[t : t + window], y[t : t + window])[0] for t in range(CHECKED)
+        ]
+        yield Case(f"{n} rows, window {window}", n, contenders, expected, 1e-10, {"polars-ols": 2})
+
+
+def cube(draw: Draw) -> Iterator[Case]:
+    """A line through each pixel of a labelled cube of 60 times, with 30% gaps."""
+    import xarray as xr
+
+    side = int((draw.scaled(90_000) * draw.growth) ** 0.5)
+    values = draw.normal((60, side, side), float) + np.arange(60)[:, None, None]
+    values[draw.rng.random(values.shape, np.float32) < 0.3] = np.nan
+    y = xr.DataArray(values, {"time": np.arange(60.0)}, ("time", "lat", "lon"))
+    X = np.vander(y.time.values, 2)
+    contenders = [
+        ours(lambda: jaxest.xarray.lse(X, y, dim="time", nan_policy="omit").coef.values[0]),
+        peer("polyfit", lambda: lambda: y.polyfit("time", 1).polyfit_coefficients.values[:, 0].T),
+    ]
+    expected = reference(X, values[:, 0].T, np.isfinite(values[:, 0].T))
+    yield Case(
+        f"60×{side}×{side}", side**2, contenders, expected, 1e-10, {"polyfit": 50}, values.nbytes
+    )
+
+
+def tensor(draw: Draw) -> Iterator[Case]:
+    """The two-pass weighted diffusion-tensor fit, 65 directions."""
+    count = draw.scaled(200_000) * draw.growth
+    g = draw.normal((65, 3), float)
+    g *= (np.arange(65) > 0)[:, None] / np.linalg.norm(g, axis=1, keepdims=True)
+    i, j = np.tril_indices(3)
+    X = np.column_stack([-1000 * g[:, i] * g[:, j] * (2 - (i == j)), -np.ones(65)])
+    signal = np.exp(X @ np.r_[1e-3 * (i == j), -6] + 0.05 * draw.normal((count, 65), float))
+
+    def two_passes() -> np.ndarray:
+        y = np.log(signal)
+        return jaxest.wls(X, y, weights=np.exp(jaxest.lse(X, y).coef @ (2 * X.T))).coef
+
+    def dipy() -> Callable[[], Any]:
+        from dipy.reconst.dti import wls_fit_tensor
+
+        return lambda: wls_fit_tensor(X, signal[: count // 10], return_lower_triangular=True)[0]
+
+    y = np.log(signal[:CHECKED])
+    expected = reference(X, y, np.exp(2 * reference(X, y) @ X.T))
+    contenders = [ours(two_passes), peer("DIPY", dipy, 0.1)]
+    yield Case(f"{count}×65×7", count, contenders, expected, 1e-9, {"DIPY": 10}, signal.nbytes)
+
+
+def glm(draw: Draw) -> Iterator[Case]:
+    """Voxels of 200 scans and 12 regressors, time first: plain, then with AR(1) noise per voxel."""
+    count = draw.scaled(200_000) * draw.growth
+    X = draw.normal((200, 12), float)
+    Y = np.ascontiguousarray(draw.responses(X, count).T)
+
+    def nilearn(noise_model: str) -> Callable[[], Any]:
+        from nilearn.glm.first_level import run_glm
+
+        def call() -> np.ndarray:
+            labels, results = run_glm(Y, X, noise_model=noise_model)
+            return np.array(
+                [
+                    results[label].theta[:, (labels[:k] == label).sum()]
+                    for k, label in enumerate(labels[:10])
+                ]
+            )
+
+        return call
+
+    expected, size = reference(X, Y.T), Y.nbytes
+    contenders = [ours(lambda: jaxest.lse(X, Y, axis=0)), peer("nilearn", lambda: nilearn("ols"))]
+    yield Case(f"{count}×200×12", count, contenders, expected, 1e-10, {"nilearn": 2}, size)
+
+    def lag_one(Y: np.ndarray, coef: np.ndarray) -> np.ndarray:
+        r = Y - X @ coef.T
+        return np.einsum("tv,tv->v", r[1:], r[:-1]) / np.einsum("tv,tv->v", r, r)
+
+    def autoregressive() -> jaxest.Fit:
+        """Like `run_glm`, it first estimates the coefficients from the plain fit's residuals."""
+        coef, step = jaxest.lse(X, Y, axis=0).coef, 2000
+        a = np.concatenate(
+            [lag_one(Y[:, k : k + step], coef[k : k + step]) for k in range(0, count, step)]
+        )
+        return jaxest.wls(X, Y, axis=0, noise=jaxest.AR(a[:, None]))
+
+    lags = abs(np.subtract.outer(range(200), range(200)))
+    roots = np.linalg.cholesky(lag_one(Y[:, :10], expected[:10])[:, None, None] ** lags)
+    expected = reference(
+        np.linalg.solve(roots, X), np.linalg.solve(roots, Y.T[:10, :, None])[..., 0]
+    )
+    contenders = [ours(autoregressive), peer("nilearn AR(1)", lambda: nilearn("ar1"))]
+    yield Case(
+        f"{count}×200×12, AR(1)", count, contenders, expected, 1e-10, {"nilearn AR(1)": 10}, size
+    )
+
+
+def inference(draw: Draw) -> Iterator[Case]:
+    """Coefficients, errors and p-values of problems of 50×4."""
+    X = draw.normal((count := draw.scaled(100_000), 50, 4), float)
+    y, some = draw.normal((count, 50), float), min(count, 500)
+
+    def loop() -> np.ndarray:
+        from statsmodels.api import OLS
+
+        return np.array([OLS(y[i], X[i]).fit().pvalues for i in range(some)])
+
+    contenders = [
+        ours(lambda: jaxest.lse(X, y).contrast(np.eye(4)).pvalue),
+        peer("statsmodels", lambda: loop, some / count),
+    ]
+    yield Case(f"{count}×50×4, NumPy", count, contenders, loop, 1e-10, {"statsmodels": 100})
+
+    def with_errors(X: Any, y: Any) -> Any:
+        fit = jaxest.lse(X, y)
+        return fit.coef, fit.stderr
+
+    y = draw.responses(X, count)
+    contenders = [
+        Contender("jaxest", "jaxest", jitted(with_errors, X, y)),
+        peer("coef alone", jitted(lambda X, y: jaxest.lse(X, y).coef, X, y)),
+    ]
+    yield Case(
+        f"{count}×50×4, errors under jit",
+        count,
+        contenders,
+        reference(X, y),
+        1e-10,
+        {"coef alone": 1 / 3},
+    )
+
+
+SUITES = (pooled, ridge, table, rolling, cube, tensor, glm, inference)

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import jaxest
+from tests.references import assert_close, normal
+
+
+@pytest.fixture
+def cube(rng):
+    coords = {"lat": [10, 20, 30], "time": np.arange(8.0), "lon": [1, 2, 3, 4]}
+    y = xr.DataArray(normal(rng, 3, 8, 4), coords).assign_coords(area=("lat", [3, 2, 1]))
+    return y.time ** xr.DataArray([0, 1], {"degree": [0, 1]}), y.where(rng.random(y.shape) > 0.1)
+
+
+def test_against_polyfit(cube):
+    X, y = cube
+    result = jaxest.xarray.lse(X, y, dim="time", nan_policy="omit", cov=True)
+    expected = y.polyfit("time", 1).polyfit_coefficients.sel(degree=[0, 1])
+    assert_close(result.coef, expected.transpose(..., "degree"))
+    assert result.cov.dims == ("lat", "lon", "degree", "degree_2") and "area" in result.coords
+    lazy = jaxest.xarray.lse(X, y.chunk(lat=2), dim="time", nan_policy="omit", cov=True)
+    assert lazy.stderr.chunks
+    xr.testing.assert_allclose(lazy.compute(), result)
+
+
+def test_arguments_line_up_by_name(cube, rng):
+    X, y = cube
+    w, var = xr.DataArray(rng.uniform(1, 2, (8, 3)), dims=("time", "lat")), y.lon * 1.0
+    result = jaxest.xarray.lmmse(
+        X.T, y.fillna(0), dim="time", weights=w, noise=1, prior=jaxest.Isotropic(var)
+    )
+    expected = jaxest.lmmse(
+        X, y.fillna(0), axis=1, weights=w.values.T[..., None], noise=1, prior=jaxest.Isotropic(var)
+    )
+    assert_close(result.log_evidence, expected.log_evidence)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"dim": "depth"}, "not among the dimensions"),
+        ({"weights": np.ones((3, 8, 4))}, "without names"),
+        ({"weights": xr.DataArray(np.ones(8), {"time": np.arange(8.0)[::-1]})}, "coordinates"),
+    ],
+)
+def test_wrong_calls(cube, change, message):
+    with pytest.raises(ValueError, match=message):
+        jaxest.xarray.wls(*cube, **{"dim": "time", "weights": np.ones(8)} | change)

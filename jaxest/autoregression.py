@@ -12,7 +12,7 @@ from jaxest.kernels.types import Status, flag
 
 
 class Process(NamedTuple):
-    """At unit innovation variance. Row t, for t up to the order, is predicted from the t before it."""
+    """At unit innovation variance. Up to the order, row t is predicted from the t rows before."""
 
     predictors: Array  # (..., order + 1, order)
     variances: Array  # (..., order + 1): of the prediction errors
@@ -23,7 +23,7 @@ class Process(NamedTuple):
 
 
 def process(coefs: Array) -> Process:
-    """The Levinson recursion, backwards. It is stationary if every reflection is below 1 in size."""
+    """The Levinson recursion, backwards. The process is stationary if each |reflection| < 1."""
     order, status = coefs.shape[-1], flag(~jnp.isfinite(coefs).all(-1), Status.NONFINITE)
     current = finite(coefs)
     predictors, variances = [current], [jnp.ones(coefs.shape[:-1], coefs.real.dtype)]

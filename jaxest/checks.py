@@ -150,7 +150,8 @@ def _rows_last(name: str, array: Any, axis: int, y_ndim: int | None, n: int) -> 
     else:
         remedy = "Pass one entry per row, or an array shaped like y; the row axis never broadcasts."
     raise ValueError(
-        f"{name} must have the {n} rows of X on axis {axis}, but it has shape {array.shape}. {remedy}"
+        f"{name} must have the {n} rows of X on axis {axis}, but it has shape {array.shape}. "
+        + remedy
     )
 
 
@@ -181,7 +182,7 @@ def check_covariance(role: str, value: Any, size: int, unit: str) -> Covariance 
     def checked(field: str, array: Any) -> Any:
         name, core = f"{role}={kind}({field})", value.core_axes[field]
         if isinstance(array, np.ma.MaskedArray):
-            array = array.astype(np.result_type(array, np.float32)).filled(np.nan)
+            array = np.ma.filled(array.astype(np.result_type(array, np.float32)), np.nan)
         array = as_array(name, array)
         if field == "var":
             _check_real(name, array)
@@ -220,8 +221,8 @@ def _check_combination(problem: Problem) -> None:
         )
     if n > MOST_CORRELATED_ROWS and is_correlated(noise) and not isinstance(noise, AR):
         raise ValueError(
-            f"{type(noise).__name__} noise takes at most {MOST_CORRELATED_ROWS} rows, but X has {n}. "
-            "Pass Diagonal or AR noise, which have no limit."
+            f"{type(noise).__name__} noise takes at most {MOST_CORRELATED_ROWS} rows, but X has "
+            f"{n}. Pass Diagonal or AR noise, which have no limit."
         )
 
 

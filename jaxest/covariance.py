@@ -11,7 +11,11 @@ from jaxtyping import ArrayLike
 
 
 class Covariance:
-    """The base of the covariance types."""
+    """The base of the covariance types.
+
+    >>> isinstance(jaxest.Isotropic(1.0), jaxest.Covariance)
+    True
+    """
 
     core_axes: ClassVar[dict[str, int]]
     """The number of axes of each array that are not batch axes."""
@@ -21,7 +25,10 @@ class Covariance:
         # would run a `Precision` through the code that it compiled for a `Dense`.
         register_pytree_with_keys(
             cls,
-            lambda self: ([(GetAttrKey(name), getattr(self, name)) for name in cls.core_axes], cls),
+            lambda self: (
+                [(GetAttrKey(name), getattr(self, name)) for name in cls.core_axes],
+                cls.__name__,
+            ),
             lambda _, arrays: cls(*arrays),
         )
 

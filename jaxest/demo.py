@@ -26,7 +26,8 @@ def simulate(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def main(count: int) -> None:
     X, y, beta = simulate(count)
-    X, y, noise = *jax.device_put((X, y)), jaxest.Diagonal(VARIANCES)
+    X, y = jax.device_put((X, y))
+    noise = jaxest.Diagonal(VARIANCES)
     print(f"{count:,} problems of {ROWS}×3 in float32, on {jax.devices()[0].device_kind}")
     print(f"{'':<20}{'problems/s':>12}{'stated MSE':>12}{'actual MSE':>12}", flush=True)
 
@@ -37,10 +38,8 @@ def main(count: int) -> None:
         jax.block_until_ready(solve())
         rate = count / (time.perf_counter() - start)
         actual = np.mean((np.asarray(coef) - beta) ** 2, dtype=float) * 3
-        print(
-            f"{name:<20}{rate:>12,.0f}{np.mean(np.asarray(stated), dtype=float):>12.4f}{actual:>12.4f}",
-            flush=True,
-        )
+        stated = np.mean(np.asarray(stated), dtype=float)
+        print(f"{name:<20}{rate:>12,.0f}{stated:>12.4f}{actual:>12.4f}", flush=True)
 
     report("LSE", jaxest.lse, scale=VARIANCES.mean())
     report("WLS", jaxest.wls, noise=noise)
@@ -60,9 +59,7 @@ def main(count: int) -> None:
         prior=tuned.prior,
         prior_mean=tuned.prior_mean,
     )
-    print(
-        f"The prior was learned from {sample:,} problems in {tuned.steps} steps. Rates exclude compilation."
-    )
+    print(f"The prior was tuned on {sample:,} of the problems. Rates exclude compilation.")
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -212,7 +212,8 @@ def _fit(
             grouping.reduce(problem, options, table),
             options._replace(omit_nan=False),
         )
-    direct = not is_correlated(problem.noise) and not is_wide(*problem.X.shape[-2:], problem.prior)
+    n, p = problem.X.shape[-2:]
+    direct = not is_correlated(problem.noise) and not is_wide(n, p, problem.prior)
     fit = run_problem(function, problem, options._replace(exact_in_kernel=direct), *static)
     return failures.reported(
         fit if table is None else dataclasses.replace(fit, _labels=table.labels)

@@ -18,11 +18,23 @@ _CAUSES = {
 
 
 class EstimationWarning(RuntimeWarning):
-    """Some problems of a NumPy call have a status other than OK, or tuning did not converge."""
+    """Some problems of a NumPy call have a status other than OK, or tuning did not converge.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=jaxest.EstimationWarning):
+    ...     jaxest.lse([[1]], [np.nan])
+    Fit(coef=[nan], nobs=1, status=NONFINITE)
+    """
 
 
 class EstimationError(np.linalg.LinAlgError):
-    """Raised by `Fit.raise_if_failed`. It is a `ValueError`."""
+    """Raised by `Fit.raise_if_failed`. It is a `ValueError`.
+
+    >>> import jax.numpy as jnp
+    >>> jaxest.lse([[1]], jnp.array([jnp.nan])).raise_if_failed()  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    jaxest.failures.EstimationError: 1 of 1 problems are not OK: 1 NONFINITE ...
+    """
 
 
 def count_statuses(status: np.ndarray) -> dict[Status, int]:

@@ -250,7 +250,7 @@ class Fit:
         import dask
 
         leaves, tree = jax.tree.flatten(self)
-        return failures.reported(tree.unflatten(dask.compute(*leaves, **keywords)))
+        return failures.reported(jax.tree.unflatten(tree, dask.compute(*leaves, **keywords)))
 
     def __repr__(self) -> str:
         if not isinstance(self.status, np.ndarray | jax.Array) or isinstance(

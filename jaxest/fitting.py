@@ -1,6 +1,7 @@
 """From a checked problem to its `Fit`, as pure JAX functions."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from jaxest.uncertainty import Factored, Uncertainty
 def least_squares(
     problem: Problem, options: Options, estimate_scale: bool, robust: str | None = None
 ) -> Fit:
-    whitened = whitened_rows(problem, options)
+    whitened = whitened_rows(problem, options, may_compress=robust is None)
     solution, _ = solve(whitened.rows)
     solution = solution if whitened.nobs is None else solution._replace(nobs=whitened.nobs)
     scale, variance, status = problem.scale, whitened.variance, solution.status
@@ -75,7 +76,7 @@ def of_groups(
 
 
 def posterior(problem: Problem, options: Options) -> Fit:
-    whitened = whitened_rows(problem, options)
+    whitened = whitened_rows(problem, options, may_compress=True)
     rows, variance, (n, p) = whitened.rows, whitened.variance, whitened.rows.X.shape[-2:]
     covariance = in_precision(problem.prior, options.dtype)
     prior, status, logdet = standardise(
@@ -125,7 +126,9 @@ def _fit(
     rss = jnp.where(live, solution.rss, 0)
     if variance is not None:
         rss /= jnp.where(live, variance, 1)
-    optional = dict.fromkeys(("_scale", "_residual_norm", "_r2", "_log_evidence")) | members
+    optional: dict[str, Any] = (
+        dict.fromkeys(("_scale", "_residual_norm", "_r2", "_log_evidence")) | members
+    )
     return Fit(
         coef=jnp.where(live[..., None], solution.coef, jnp.nan),
         rss=jnp.where(live, rss, jnp.nan),

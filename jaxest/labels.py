@@ -51,7 +51,8 @@ def encode(groups: Any, count: int | None, rows: int) -> tuple[Labels, Any]:
             return Labels(np.arange(count)), jnp.where(outside, count, array.astype(int))
         if outside.any():
             raise ValueError(
-                f"With num_groups={count}, groups must lie in 0 to {count - 1}, but it holds {array[outside][0]}."
+                f"With num_groups={count}, groups must lie in 0 to {count - 1}, "
+                f"but it holds {array[outside][0]}."
             )
         return Labels(np.arange(count)), array.astype(np.int32)
     if traced:
@@ -92,5 +93,5 @@ def _missing_labels() -> ValueError:
 def _check_length(groups: Any, rows: int) -> None:
     if groups.shape != (rows,):
         raise ValueError(
-            f"groups must have one label for each of the {rows} rows, but it has shape {groups.shape}."
+            f"groups must label each of the {rows} rows, but it has shape {groups.shape}."
         )

@@ -1,16 +1,20 @@
 """A covariance in the role of noise: rows become uncorrelated rows with weights."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxest import autoregression
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, Precision
 from jaxest.kernels.batches import batch_shape
+from jaxest.kernels.compress import compress
 from jaxest.kernels.dense import as_diagonal, finite, hermitian, real_diagonal, solve_lower
+from jaxest.kernels.projection import RESPONSES
 from jaxest.kernels.roots import definite_root
+from jaxest.kernels.sums import total
 from jaxest.kernels.types import Rows, Status, flag, used
 from jaxest.problem import Options, Problem, in_precision, rows_of
 
@@ -47,7 +51,8 @@ def variance_status(variance: Array, valid: Array) -> Array:
     )
 
 
-def whitened_rows(problem: Problem, options: Options) -> Whitened:
+def whitened_rows(problem: Problem, options: Options, may_compress: bool = False) -> Whitened:
+    """With `may_compress`, the result may have fewer rows with the same Gram matrix."""
     rows, noise = rows_of(problem, options), in_precision(problem.noise, options.dtype)
     if problem.census is not None:
         nobs, logdet, status = problem.census
@@ -55,7 +60,7 @@ def whitened_rows(problem: Problem, options: Options) -> Whitened:
         whitened = _whiten(rows._replace(mask=mask, status=status), noise)
         return whitened._replace(logdet=logdet, constant=problem.constant, nobs=nobs)
     if rows.y.shape[-1] > 0:
-        return _whiten(rows, noise)
+        return _whiten(rows, noise, may_compress)
     # The kernels need a row to work on: an excluded one stands for none.
     batch = batch_shape(problem, rows.y.ndim - 1)
     X, y = (
@@ -65,7 +70,7 @@ def whitened_rows(problem: Problem, options: Options) -> Whitened:
     return Whitened(Rows(X, y, mask=jnp.zeros(y.shape, bool)))
 
 
-def _whiten(rows: Rows, noise: Covariance | None) -> Whitened:
+def _whiten(rows: Rows, noise: Covariance | None, may_compress: bool = False) -> Whitened:
     real = jnp.finfo(rows.y.dtype).dtype
     if noise is None:
         return Whitened(rows)
@@ -81,11 +86,51 @@ def _whiten(rows: Rows, noise: Covariance | None) -> Whitened:
         ar = autoregression.process(jnp.asarray(noise.coefs, jnp.result_type(noise.coefs, real)))
         transform, logdet = autoregression.whitener(ar, rows.y.shape[-1], rows.mask)
         variance = None if noise.var is None else jnp.asarray(noise.var, real)
-        return decorrelate(rows, transform, logdet, ar.status)._replace(variance=variance)
+        whitened = decorrelate(rows, transform, logdet, ar.status)._replace(variance=variance)
+        return (
+            _through_lags(rows, whitened, ar) if may_compress and _lags_pay(rows, ar) else whitened
+        )
     T, status = _marginal_root(noise, rows.mask)
     T = T.astype(jnp.result_type(T, real))
     logdet = 2 * jnp.log(real_diagonal(T)).sum(-1)
     return decorrelate(rows, lambda columns: solve_lower(T, columns), logdet, status)
+
+
+def _lags_pay(rows: Rows, ar: autoregression.Process) -> bool:
+    (n, p), order = rows.X.shape[-2:], ar.predictors.shape[-1]
+    one_design = rows.X.size == n * p and rows.mask is None
+    return one_design and ar.status.size >= RESPONSES and 3 * (order + 1) * p < n
+
+
+def _through_lags(rows: Rows, whitened: Whitened, ar: autoregression.Process) -> Whitened:
+    """One design under many filters: every filtered design lies in the span of its lags.
+
+    So the lags are compressed once, and each problem filters their few rows.
+    """
+    (n, p), order = rows.X.shape[-2:], ar.predictors.shape[-1]
+    lags = [rows.X[..., order - j : n - j, :] for j in range(order + 1)]
+    columns = jnp.concatenate([*lags, jnp.ones_like(lags[0][..., :1])], axis=-1)
+    R, y, *_, status = compress(Rows(columns, whitened.rows.y[..., order:]))
+    assert status is not None
+    taps = [jnp.ones(()), *jnp.moveaxis(-ar.predictors[..., -1, :, None, None], -3, 0)]
+    X = total(tap * R[..., j * p : (j + 1) * p] for j, tap in enumerate(taps))
+    ones = total(tap * R[..., -1:] for tap in taps)[..., 0]
+
+    start = jax.tree.map(
+        lambda x: x[(slice(None),) * (y.ndim - 1) + (slice(order),)], Rows(rows.X, rows.y)
+    )
+    head = decorrelate(start, *autoregression.whitener(ar, order, None), ar.status)
+
+    def joined(first: Any, rest: Array) -> Array:
+        first = jnp.broadcast_to(first, y.shape[:-1] + first.shape[y.ndim - 1 :])
+        return jnp.concatenate([first, rest.astype(y.dtype)], axis=y.ndim - 1)
+
+    compressed = Rows(
+        joined(head.rows.X, X), joined(head.rows.y, y), status=jnp.maximum(status, ar.status)
+    )
+    return whitened._replace(
+        rows=compressed, constant=joined(head.constant, ones), nobs=rows.nobs()
+    )
 
 
 def decorrelate(

@@ -62,7 +62,9 @@ def batch_ndims(problem: Problem) -> Problem:
     def count(value: Any, core: int) -> Any:
         if isinstance(value, Covariance):
             return map_fields(value, lambda name, array: array.ndim - value.core_axes[name])
-        return jax.tree.map(lambda array: max(0, array.ndim - core), value)
+        if isinstance(value, Census):
+            return Census._make(array.ndim for array in value)
+        return None if value is None else max(0, value.ndim - core)
 
     return Problem(*map(count, problem, CORE_AXES))
 
@@ -129,6 +131,8 @@ def run_problem(
         gaps = problem.where is not None or options.omit_nan
         own = gaps or any(jax.tree.leaves((batch_ndims(problem).noise, batch_ndims(problem).prior)))
         work = own * n * (p if isinstance(problem.noise, AR | Isotropic | Diagonal) else n + p)
+        if isinstance(problem.noise, AR) and not gaps and problem.X.ndim == 2:
+            work = min(work, 2 * p * p)  # see `noise._through_lags`
     return run(
         unrounded, (problem,), (batch_ndims(problem),), function, options, *static, work=work
     )
@@ -143,13 +147,14 @@ def unrounded(problem: Problem, function: Callable[..., Any], options: Options, 
         result = function(
             restored(problem), options._replace(dtype=np.promote_types(options.dtype, float)), *args
         )
-        return (
-            result._replace(exact=words_of(lax.stop_gradient(result.X)))
-            if isinstance(result, Problem)
-            else result
-        )
+        return keeping_digits(result) if isinstance(result, Problem) else result
 
     return in_double(call, like=options.dtype)
+
+
+def keeping_digits(problem: Problem) -> Problem:
+    """So that a design in double precision outlives its rounding."""
+    return problem._replace(exact=words_of(lax.stop_gradient(problem.X)))
 
 
 def restored(problem: Problem) -> Problem:

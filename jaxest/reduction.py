@@ -1,4 +1,4 @@
-"""A problem with its rows compressed to a triangle. It goes through the estimators like any other."""
+"""Problems whose rows are compressed to a triangle. The estimators take them like any other."""
 
 import jax
 import jax.numpy as jnp
@@ -6,19 +6,18 @@ import numpy as np
 from jax import Array
 
 from jaxest.covariance import Isotropic
-from jaxest.kernels.compress import compress
+from jaxest.kernels.compress import compress_shared
 from jaxest.kernels.sums import trailing
 from jaxest.kernels.types import Rows
 from jaxest.noise import Whitened, variance_status, whitened_rows
 from jaxest.problem import Census, Options, Problem
 
 
-def reduce(problem: Problem, options: Options, with_constant: bool) -> Problem:
-    """Whiten and compress. R² needs the column of ones compressed along with the rest."""
+def reduce(problem: Problem, options: Options) -> Problem:
+    """Whiten and compress, keeping a shared design shared."""
     whitened = whitened_rows(problem, options)
-    rows = with_ones(whitened) if with_constant else whitened.rows
     nobs, logdet = whitened.counted()
-    reduced = as_problem(compress(rows), nobs, logdet, with_constant)
+    reduced = as_problem(compress_shared(whitened.rows), nobs, logdet, with_constant=False)
     return at_unit_variance(
         reduced._replace(noise=None if whitened.variance is None else Isotropic(whitened.variance)),
         options,
@@ -26,6 +25,7 @@ def reduce(problem: Problem, options: Options, with_constant: bool) -> Problem:
 
 
 def with_ones(whitened: Whitened) -> Rows:
+    """R² needs the column of ones compressed along with the design."""
     X = whitened.rows.X
     ones = jnp.ones_like(X[..., 0]) if whitened.constant is None else whitened.constant
     shape = jnp.broadcast_shapes(X.shape[:-1], ones.shape)

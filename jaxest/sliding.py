@@ -25,7 +25,7 @@ from jaxest.kernels.x64 import in_double
 from jaxest.noise import whitened_rows
 from jaxest.problem import Census, Options, Problem, batch_ndims, restored
 
-STRETCH = 1 << 22  # elements of the windows' rows that one piece of a long NumPy series forms
+STRETCH = 1 << 20  # elements of the windows' rows that one piece of a long NumPy series forms
 
 
 def rolling(

@@ -19,14 +19,19 @@ from jaxest.host.dispatch import run
 from jaxest.kernels.batches import batch_shape
 from jaxest.kernels.compress import compress
 from jaxest.kernels.types import Rows, Status, flag
+from jaxest.kernels.x64 import in_double
 from jaxest.noise import Whitened, whitened_rows
-from jaxest.problem import Options, Problem, batch_ndims, run_problem
+from jaxest.problem import Options, Problem, batch_ndims, keeping_digits, restored, run_problem
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Summary:
-    """All that the estimators need of the rows seen so far. An immutable pytree; see `summarize`."""
+    """All that the estimators need of the rows so far. An immutable pytree, from `summarize`.
+
+    >>> jaxest.summarize(np.ones((1000, 2)), np.ones((5, 1000)))
+    Summary(batch=(5,), p=2, float64)
+    """
 
     _compressed: Problem  # every array has the whole batch shape, so that it can be a scan's carry
     _noise_is_known: bool = dataclasses.field(metadata={"static": True})
@@ -61,8 +66,10 @@ class Summary:
         given = Problem(X, y, weights, where, noise)
         problem, options = _check(given, forget, nan_policy, self._axis if axis is None else axis)
         self._check_partner(problem, "X")
+        if isinstance(self.nobs, jax.core.Tracer) and self._compressed.exact is None:
+            problem = problem._replace(exact=None)  # a scan's carry must keep its structure
         operands = self._compressed, problem
-        compressed = run(_update, operands, tuple(map(batch_ndims, operands)), options)
+        compressed = run(_combine, operands, tuple(map(batch_ndims, operands)), options)
         return Summary(compressed, self._noise_is_known or noise is not None, self._axis)
 
     def merge(self, other: "Summary") -> "Summary":
@@ -78,7 +85,7 @@ class Summary:
             )
         self._check_partner(other._compressed, "other")
         operands = self._compressed, other._compressed
-        compressed = run(_merge, operands, tuple(map(batch_ndims, operands)))
+        compressed = run(_combine, operands, tuple(map(batch_ndims, operands)), None)
         return Summary(compressed, self._noise_is_known or other._noise_is_known, self._axis)
 
     def lse(self, *, scale: Scale = None) -> Fit:
@@ -123,6 +130,7 @@ class Summary:
         required = ("prior", "noise") if function is fitting.posterior else ()
         problem, options = check(Problem(own.X, own.y, **arguments), required=required)
         problem = problem._replace(census=own.census, constant=own.constant)
+        problem = problem if own.exact is None else problem._replace(exact=own.exact)
         return failures.reported(
             run_problem(function, problem, options._replace(axis=self._axis), *static)
         )
@@ -157,7 +165,7 @@ def summarize(
     array([1.1, 1.1])
     """
     problem, options = _check(Problem(X, y, weights, where, noise), forget, nan_policy, axis)
-    compressed = run(_summarize, (problem,), (batch_ndims(problem),), options)
+    compressed = run_problem(_summarize, problem, options)
     return Summary(compressed, noise is not None, options.axis)
 
 
@@ -168,7 +176,7 @@ def _check(given: Problem, forget: Any, nan_policy: str, axis: int) -> tuple[Pro
         raise ValueError(f"forget must lie in (0, 1], such as 0.99, but it is {forget}.")
     problem, options = check(given._replace(scale=forget), nan_policy, axis, required=("y",))
     refuse_correlated(problem, "A Summary")
-    return problem._replace(exact=None), options
+    return problem, options
 
 
 def _summarize(problem: Problem, options: Options) -> Problem:
@@ -183,7 +191,7 @@ def _summarize(problem: Problem, options: Options) -> Problem:
     ages = in_use.sum(-1, keepdims=True) - jnp.cumsum(in_use, axis=-1)
     nobs, logdet = whitened.counted()
     logdet -= log_forget * nobs * (nobs - 1.0) / 2
-    # A weight that underflows must still let a NaN in its row fail the problem, as in a chunk of one.
+    # A weight must not underflow to 0, or it would hide a NaN that a shorter chunk would show.
     decay = jnp.maximum(jnp.exp(ages * log_forget[..., None]), jnp.finfo(log_forget.dtype).tiny)
     rows = rows._replace(weights=decay if rows.weights is None else rows.weights * decay)
     reduced = reduction.as_problem(
@@ -206,9 +214,24 @@ def _per_problem(reduced: Problem, ndim: int) -> Problem:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[ndim:]), reduced)
 
 
+def _combine(old: Problem, other: Problem, options: Options | None) -> Problem:
+    """With new rows or, without options, with another summary."""
+
+    def combine() -> Problem:
+        first, second = restored(old), restored(other)
+        if options is None:
+            return _merge(first, second)
+        dtype = np.result_type(
+            options.dtype, first.X.dtype, np.float32 if other.exact is None else float
+        )
+        return _update(first, second, options._replace(dtype=dtype))
+
+    if old.exact is None and other.exact is None:
+        return combine()
+    return in_double(lambda: keeping_digits(combine()), like=old.y.dtype)
+
+
 def _update(old: Problem, problem: Problem, options: Options) -> Problem:
-    if old.X.dtype.itemsize // (1 + jnp.iscomplexobj(old.X)) == 8:
-        options = options._replace(dtype=np.promote_types(options.dtype, float))
     new = _summarize(problem, options)
     log_decay = new.census.nobs * _log_forget(problem, options)
     census = old.census._replace(logdet=old.census.logdet - old.census.nobs * log_decay)

@@ -67,8 +67,8 @@ class Wide(Uncertainty):
             matmul(rows, self.from_flat),
         )
         shape = jnp.broadcast_shapes(*(part.shape[:-1] for part in parts))
-        parts = tuple(jnp.broadcast_to(part, shape + part.shape[-1:]) for part in parts)
-        return lax.stop_gradient(jnp.concatenate(parts, axis=-1))
+        whole = [jnp.broadcast_to(part, shape + part.shape[-1:]) for part in parts]
+        return lax.stop_gradient(jnp.concatenate(whole, axis=-1))
 
     def sizes(self, rows: Array | None) -> Array:
         if rows is not None or self.prior_root.ndim > self.flat.ndim:
@@ -191,7 +191,7 @@ def solve(rows: Rows, prior: Prior) -> tuple[Solution, Wide]:
 
 
 def _flat_basis(X: Array, flat: Array) -> tuple[Array, Array]:
-    """n columns, orthonormal or zero, that span the flat directions in sight; which are not zero."""
+    """n orthonormal or zero columns that span the flat directions in sight; the nonzero ones."""
     n, count = X.shape[-2], flat.sum(-1, keepdims=True)
     one_each = flat[..., None] & (jnp.cumsum(flat, axis=-1)[..., None] == jnp.arange(1, n + 1))
     # With the flat coordinates first, QR completes its basis among them.

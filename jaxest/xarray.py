@@ -89,12 +89,12 @@ def tune_prior(
 
 
 class _Layout:
-    """The arguments of a call with their dimensions in one order: the batch, then rows or columns."""
+    """A call's arguments with their dimensions in one order: the batch, then rows or columns."""
 
     def __init__(self, X: Any, y: xr.DataArray, dim: Hashable, keywords: dict[str, Any]) -> None:
         if not isinstance(y, xr.DataArray):
             raise TypeError(
-                f"y must be a DataArray, not {type(y).__name__}. Pass one variable, such as ds['name']."
+                f"y must be a DataArray, not {type(y).__name__}. Pass one, such as ds['name']."
             )
         if dim not in y.dims:
             raise ValueError(f"dim={dim!r} is not among the dimensions of y, {y.dims}.")

@@ -97,8 +97,9 @@ def test_demo_states_the_errors_that_it_makes(capsys):
 
 
 def test_import_loads_no_extra_and_starts_no_device():
+    """The number of devices cannot be set once one has started."""
     script = (
-        "import sys, jax, jaxest; jax.config.update('jax_num_cpu_devices', 2);"  # raises once started
+        "import sys, jax, jaxest; jax.config.update('jax_num_cpu_devices', 2);"
         "print(*{'xarray', 'dask', 'pandas', 'optax', 'tqdm', 'scipy.special'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -14,6 +14,7 @@ from tests.references import (
     dense_gls,
     dense_lmmse,
     failures_expected,
+    line,
     normal,
 )
 
@@ -197,3 +198,14 @@ def test_autoregressive_noise_on_a_long_series(rng):
     A = np.vstack([np.sqrt(1 - 0.81) * A[0], A[1:] + 0.9 * A[:-1]])
     coef, rss, *_ = np.linalg.lstsq(A[:, :2], A[:, 2])
     assert_matches(fit, {"coef": coef, "scale": rss[0] / (n - 2)}, 1)
+
+
+def test_one_design_under_many_autoregressive_filters(rng):
+    X, y = line(normal(rng, 30, dtype=complex)), normal(rng, 16, 30)
+    noise, S = covariance("ar", rng, (16,), 30, np.complex128)
+    fit = jaxest.wls(X, y, noise=noise)
+    for i in range(16):
+        about_mean = dense_gls(X[:, :1], y[i], S[i])["rss"]
+        assert_matches(
+            fit, dense_gls(X, y[i], S[i]) | {"dof": 28, "r2": 1 - fit.rss[i] / about_mean}, i
+        )

@@ -70,6 +70,20 @@ def test_timestamps_are_not_rounded_when_x64_is_off():
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.parametrize(
+    "estimate",
+    [
+        lambda X, y: jaxest.wls(X, y, noise=jaxest.AR([0.5])).coef,
+        lambda X, y: jaxest.lse(X, y, groups=np.zeros(30, int)).coef[0],
+        lambda X, y: jaxest.rolling(X, y, window=20).coef[-1],
+        lambda X, y: jaxest.summarize(X[:15], y[:15]).update(X[15:], y[15:]).lse().coef,
+    ],
+)
+def test_timestamps_are_not_rounded_on_the_way_to_the_solve(estimate):
+    k = np.arange(30.0)
+    assert_close(jax.jit(lambda y: estimate(line(4e9 + 200 * k), y))(5 + 400 * k)[1], 2, 1e-5)
+
+
 def test_no_reduced_precision_product():
     y = jnp.full((4096, 64), 1 + 2.0**-12)
     assert_close(jaxest.lse(jnp.eye(64), y).coef, y, 1e-6)

@@ -65,13 +65,14 @@ def test_a_million_updates_in_single_precision(rng):
 
 @pytest.mark.usefixtures("x64")
 def test_gradient_from_fewer_rows_than_columns(rng):
-    X, y = np.column_stack([np.ones(7), normal(rng, 7, 2)]), normal(rng, 7)
+    X, y = np.column_stack([np.ones(7), normal(rng, 7, 2)]), normal(rng, 8, 7)
 
     def recursive(X, y, forget):
-        start = jaxest.summarize(X[:0], y[:0])
-        summary = jax.lax.scan(
-            lambda s, row: (s.update(*row, forget), None), start, (X[:, None], y[:, None])
-        )[0]
+        start, later = (
+            jaxest.summarize(X[:2], y[:, :2], forget=forget),
+            (X[None, 2:], y[None, :, 2:]),
+        )
+        summary = jax.lax.scan(lambda s, rows: (s.update(*rows, forget), None), start, later)[0]
         return summary.lmmse(prior=1)
 
     def direct(X, y, forget):
@@ -80,7 +81,7 @@ def test_gradient_from_fewer_rows_than_columns(rng):
     def gradient(estimate):
         def loss(*arguments):
             fit = estimate(*arguments)
-            return fit.coef.sum() + fit.mse + fit.log_evidence
+            return fit.coef.sum() + (fit.mse + fit.log_evidence).sum()
 
         return jax.jit(jax.grad(loss, (0, 1, 2)))(X, y, 0.9)
 

@@ -76,5 +76,5 @@ def result_dtype(arrays: list[Any]) -> np.dtype:
     double |= any(
         a.ndim > 0 and a.dtype.kind in "iu" and a.dtype.itemsize > 2 and not on_jax for a in arrays
     )
-    double &= not on_jax or jax.config.jax_enable_x64
+    double &= not on_jax or jax.enable_x64.value
     return np.dtype(("c16" if double else "c8") if is_complex else ("f8" if double else "f4"))

@@ -18,7 +18,7 @@ def layout(leaves: list[Any], counts: tuple[int, ...]) -> Layout | None:
     found = []
     for leaf, count in zip(leaves, counts, strict=True):
         sharding = (
-            leaf.aval.sharding
+            jax.typeof(leaf).sharding
             if isinstance(leaf, jax.core.Tracer)
             else getattr(leaf, "sharding", None)
         )

@@ -67,6 +67,7 @@ def _flatten(
     function: Any, operands: Any, ndims: Any, static: Any
 ) -> tuple[Job, Any, tuple[int, ...]]:
     leaves, tree = jax.tree.flatten(operands)
+    structure: Any
     counts, structure = jax.tree.flatten(ndims)
     if structure != tree:
         counts = jax.tree.leaves(jax.tree.broadcast(ndims, operands))
@@ -144,7 +145,7 @@ def _lazily(job: Job, leaves: list[Any], ndim: int, work: int) -> Any:
         output_sizes={f"axis{size}": size for x in results for size in x.shape[ndim:]},
         allow_rechunk=True,
     )
-    return tree.unflatten(lazy if len(results) > 1 else [lazy])
+    return jax.tree.unflatten(tree, lazy if len(results) > 1 else [lazy])
 
 
 def _block(job: Job, ndim: int, work: int, *leaves: np.ndarray) -> Any:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxest.kernels import householder
 from jaxest.kernels.batches import batch_shape, map_chunks, take
-from jaxest.kernels.dense import finite, hermitian
+from jaxest.kernels.dense import all_finite, finite, hermitian
 from jaxest.kernels.primitive import BatchedPrimitive
 from jaxest.kernels.product import matmul, matvec
 from jaxest.kernels.projection import design_batch
@@ -23,13 +23,18 @@ from jaxest.kernels.types import Rows, Status, flag, used, weighted
 
 
 def compress(rows: Rows) -> Rows:
-    """A shared design stays shared. Faults become the status, or NaN in a response's own rows."""
+    """One triangle per problem. Faults become its status, or NaN in its response."""
+    X, y, status = _triangle(rows)
+    return Rows(X, y, status=status)
+
+
+def compress_shared(rows: Rows) -> Rows:
+    """`compress`, but a shared design stays shared. Its derivative then needs X of full rank."""
     if design_batch(rows, None, rows.y.ndim - 1) is None:
-        T, status = _triangle(rows)
-        return Rows(T[..., :-1], T[..., -1], status=status)
+        return compress(rows)
     X, root, status = whitened(rows.X, rows)
     y = used(root, rows.y)
-    live, y = jnp.isfinite(y).all(-1, keepdims=True), weighted(root, finite(y))
+    live, y = all_finite(y, -1)[..., None], weighted(root, finite(y))
     Q, R = factorise(X)
     c = matvec(hermitian(Q), y)
     response = jnp.concatenate([c, length(y - matvec(Q, c))[..., None]], axis=-1)
@@ -54,7 +59,7 @@ def whitened(A: Array, rows: Rows) -> tuple[Array, Array | None, Array]:
     root, status = root_weights(rows)
     column = None if root is None else root[..., None]
     A = used(column, A)
-    status = jnp.maximum(status.max(-1), flag(~jnp.isfinite(A).all((-2, -1)), Status.NONFINITE))
+    status = jnp.maximum(status.max(-1), flag(~all_finite(A, (-2, -1)), Status.NONFINITE))
     status = status if rows.status is None else jnp.maximum(status, rows.status)
     return weighted(column, finite(A)), root, status
 
@@ -85,17 +90,23 @@ def _factorise_tangents(A: Array, dA: Array, result: tuple[Array, Array]) -> tup
 
 
 @jax.custom_jvp
-def _triangle(rows: Rows) -> tuple[Array, Array]:
-    """In chunks, and without Q."""
-    return _chunked(rows, rows.y.ndim - 1)
+def _triangle(rows: Rows) -> tuple[Array, Array, Array]:
+    """By projection where designs are shared, and otherwise in chunks and without Q."""
+    ndim = rows.y.ndim - 1
+    if design_batch(rows, None, ndim) is None:
+        T, status = _chunked(rows, ndim)
+        return T[..., :-1], T[..., -1], status
+    X, y, *_, status = compress_shared(rows)
+    batch = batch_shape(rows, ndim)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[ndim:]), (X, y, status))
 
 
 @_triangle.defjvp
 def _triangle_jvp(primals: Any, tangents: Any) -> Any:
-    def whole(rows: Rows) -> tuple[Array, Array]:
+    def whole(rows: Rows) -> tuple[Array, Array, Array]:
         A, _, status = whitened(householder.augmented(rows), rows)
         T = factorise(jnp.where(trailing(status, A) == Status.OK.value, A, 0))[1]
-        return T, status
+        return T[..., :-1], T[..., -1], status
 
     return jax.jvp(whole, primals, tangents)
 

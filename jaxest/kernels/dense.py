@@ -29,6 +29,11 @@ def finite(a: Array) -> Array:
     return jnp.where(jnp.isfinite(a), a, 0)
 
 
+def all_finite(a: Array, axis: int | tuple[int, ...]) -> Array:
+    """On the CPU, a sum of floats vectorises where a reduction of booleans does not."""
+    return jnp.real(lax.stop_gradient(a) * 0).sum(axis) == 0
+
+
 def with_value(value: Array, expression: Array) -> Array:
     """`value`, with the derivatives of a less accurate `expression` for it."""
     return lax.stop_gradient(value) + (expression - lax.stop_gradient(expression))

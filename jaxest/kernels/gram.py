@@ -53,7 +53,8 @@ def moments(
         ]
         return products + (_census(w) if (p, p) in pairs else [])
 
-    entry, groups = {}, np.array_split(range(p + 1), 1 if p <= ONE_LOOP else -(-(p + 1) // TILE))
+    entry: dict[tuple[int, int], Array] = {}
+    groups = np.array_split(range(p + 1), 1 if p <= ONE_LOOP else -(-(p + 1) // TILE))
     for first, second in itertools.combinations_with_replacement(groups, 2):
         pairs = [(i, j) for i in first.tolist() for j in second.tolist() if i <= j]
         sums = row_sums(functools.partial(terms, pairs), rows._replace(status=None), axis=1)

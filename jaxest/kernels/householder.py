@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxest.kernels import triangle
 from jaxest.kernels.batches import batch_shape
+from jaxest.kernels.dense import all_finite
 from jaxest.kernels.route import Route
 from jaxest.kernels.sums import abs2, length
 from jaxest.kernels.triangle import Inverse
@@ -39,7 +40,7 @@ def whitened(A: Array, w: Array | None) -> tuple[Array, Array, Array, Array]:
     if w is not None:
         nobs, negative = (w != 0).sum(-1), (w < 0).any(-1)
         A = jnp.sqrt(w)[..., None] * used(w[..., None], A)
-    finite = jnp.isfinite(A).all((1, 2))
+    finite = all_finite(A, (1, 2))
     return jnp.where(finite[:, None, None], A, 0), nobs, negative, ~finite
 
 

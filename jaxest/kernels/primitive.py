@@ -93,7 +93,7 @@ class BatchedPrimitive:
     def __call__(self, operands: Any, ndim: int) -> Any:
         leaves, tree = jax.tree.flatten(operands)
         results = self.primitive.bind(*equally_varying(leaves), tree=tree, ndim=ndim)
-        return jax.tree.structure(self.shapes(operands, ndim)).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes(operands, ndim)), results)
 
     def _flat_shapes(self, leaves: Any, tree: Any, ndim: int) -> list[jax.ShapeDtypeStruct]:
         return jax.tree.leaves(self.shapes(tree.unflatten(leaves), ndim))
@@ -139,7 +139,8 @@ class BatchedPrimitive:
     def _jvp(self, leaves: Any, d_leaves: Any, *, tree: Any, ndim: int) -> tuple[Any, Any]:
         operands = tree.unflatten(leaves)
         result = self(operands, ndim)
-        results, structure = jax.tree.flatten(result)
+        results = jax.tree.leaves(result)
+        structure: Any = jax.tree.structure(result)
         d_results = [None] * len(results)
         if self.tangents is not None:
             d_operands = tree.unflatten([None if type(d) is ad.Zero else d for d in d_leaves])

@@ -9,13 +9,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxest.kernels.small import column_sum
 from jaxest.kernels.sums import abs2
 
 RUN = 32  # items that one scan absorbs in sequence
 
 
 def window_rows(A: Array, starts: Array, window: int) -> Array:
-    """(n, 2m, m): for each of the rows (n, m), rows with the Gram matrix of the window that it ends.
+    """(n, 2m, m): for each row of A (n, m), rows with the Gram matrix of the window it ends.
 
     No window reaches back past a row that `starts` marks.
     """
@@ -83,5 +84,5 @@ def _absorb(T: Array, row: Array) -> Array:
         a, b = a * scale, b * scale
         return a * row - b * top, jnp.conj(a) * top + jnp.conj(b) * row
 
-    sizes = lax.stop_gradient(jnp.maximum(abs(T).max(0), abs(row)))
+    sizes = lax.stop_gradient(column_sum(abs(T)) + abs(row))
     return lax.scan(rotate, row, (T, sizes, jnp.arange(len(T))))[1]

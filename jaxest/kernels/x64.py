@@ -46,7 +46,7 @@ def in_double(function: Callable[..., Any], *args: Any, like: jnp.dtype, local: 
     def rounded(*args: Any) -> Any:
         return jax.tree.map(narrow, function(*widen(args)))
 
-    if jax.config.jax_enable_x64 and not (local and varying_axes(jax.tree.leaves(args))):
+    if jax.enable_x64.value and not (local and varying_axes(jax.tree.leaves(args))):
         return rounded(*args)
     return _sealed(rounded, *args, local=local)
 
@@ -82,7 +82,7 @@ def _sealed(function: Callable[..., Any], *args: Any, local: bool) -> Any:
         operands = equally_varying(operands)
         results = [typed_like(jax.typeof(operands[0]), result) for result in results]
     results = _primitive.bind(*operands, program=_Program(call, results, local))
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _replaced(values: Sequence[Any], chosen: Sequence[bool], new: Sequence[Any]) -> list[Any]:

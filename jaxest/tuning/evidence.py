@@ -119,7 +119,7 @@ class Evaluation(NamedTuple):
 def evaluate(
     prior: Array, scale: Array | None, pool: Pool, model: Model, smooth: bool = False
 ) -> Evaluation:
-    """At a prior covariance relative to the scale, with the mean, and a scale of None, profiled out.
+    """At a prior relative to the scale. The mean is profiled out, and so is a scale of None.
 
     Unless `smooth`, only the first derivative in the prior and scale exists, and it is cheap.
     """

@@ -22,7 +22,7 @@ def undetermined_mean(pool: Pool, model: Model) -> Array:
 
 
 def prior_is_determined(family: Structured | Custom, data: Data, pool: Pool, model: Model) -> Array:
-    """Whether each change of the prior, or of the scale with it, changes some problem's covariance."""
+    """Whether every change of the prior and the scale changes some problem's covariance."""
     q = model.varying
     if q > EXACT:
         # Necessary only: each variance needs its column, and each covariance two in one problem.

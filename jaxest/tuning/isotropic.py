@@ -1,4 +1,4 @@
-"""The best isotropic prior of one problem. In the design's eigenbasis the search is cheap and global."""
+"""The best isotropic prior of one problem, by a global search in the design's eigenbasis."""
 
 import jax
 import jax.numpy as jnp

@@ -83,8 +83,10 @@ def _estimates(
     given = task.model.given
     basis = (pool.basis - pool.basis @ pool.unseen)[:, given:] * task.pooled
     root = solve_triangular(evaluation.mean_precision, hermitian(basis), lower=True)
+    prior, params = family.result(*place, evaluation.scale)
     return Estimates(
-        *family.result(*place, evaluation.scale),
+        prior=prior,
+        params=params,
         mean=basis @ (pool.centre[given:] + evaluation.mean),
         mean_cov=evaluation.scale * hermitian(root) @ root,
         scale=evaluation.scale,

@@ -30,7 +30,8 @@ def search(
 ) -> tuple[Round, Array]:
     """Alternate `begin(state, last value)` and descents, whose `end` is the next state.
 
-    Each descent may take `patience` steps more than the one before. Returns the last `Round` and the steps taken.
+    Each descent may take `patience` steps more than the one before. Returns the last `Round` and
+    the steps taken.
     """
 
     def one_round(carry: Any) -> Any:
@@ -44,7 +45,7 @@ def search(
     before = jax.tree.map(jnp.zeros_like, jax.eval_shape(begin, state, jnp.zeros(())))
     initial = state, before._replace(value=jnp.array(jnp.inf, float)), 0, 0, False
     _, last, _, steps, _ = lax.while_loop(lambda carry: ~carry[-1], one_round, initial)
-    return last, steps
+    return last, jnp.asarray(steps)
 
 
 def _descend(
@@ -80,4 +81,4 @@ def _descend(
 
     initial = start, *jax.value_and_grad(objective)(start), optimiser.init(start), 0, True
     point, *_, steps, _ = lax.while_loop(unfinished, step, initial)
-    return point, steps
+    return point, jnp.asarray(steps)

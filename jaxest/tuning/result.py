@@ -32,7 +32,7 @@ class Tuned:
     prior_mean: Inexact[Array, "*batch p"]
     """The prior mean, which holds the common coefficients too."""
     prior_mean_cov: Inexact[Array, "*batch p p"]
-    """Its error covariance: 0 where it was given, and inf on the diagonal where it is undetermined."""
+    """Its error covariance: 0 where it was given, with variance inf where it is undetermined."""
     scale: Float[Array, "*batch"]
     """σ² in Σ = σ² / weights, or 1 if `noise` was stated."""
     log_evidence: Float[Array, "*batch"]
@@ -40,7 +40,7 @@ class Tuned:
     converged: Bool[Array, "*batch"]
     """Whether the result is an optimum. If not, it is the best point that the search reached."""
     determined: Bool[Array, "*batch"]
-    """False if the designs leave part of the prior or its mean open; that part is then arbitrary."""
+    """False if the designs leave part of the prior or its mean open, and so arbitrary."""
     steps: Int[Array, "*batch"]
     """The optimiser's steps."""
     excluded: Int[Array, "*batch"]

@@ -62,7 +62,7 @@ def tune_prior(
             the covariance of the varying coefficients. By default full if pooled, else isotropic.
         pooled: Learn one prior from the whole batch, or one per problem. By default, a batch or a
             table with `groups` is pooled.
-        prior_mean: The mean of the varying coefficients. By default it is learned if pooled, else 0.
+        prior_mean: The mean of the varying coefficients. By default learned if pooled, else 0.
         varying: The indices of the coefficients under the prior; by default all. The others have
             no prior and, if pooled, are common to all problems.
         noise: Σ, if it is known. Otherwise Σ = σ² / weights, and σ² is learned.
@@ -95,7 +95,7 @@ def tune_prior(
 
     rows = problem._replace(prior_mean=None)
     if table is None:
-        compressed = run_problem(reduction.reduce, rows, options, False)
+        compressed = run_problem(reduction.reduce, rows, options)
     else:
         compressed = grouping.reduce(rows, options, table)._replace(constant=None)
         compressed = run_problem(reduction.at_unit_variance, compressed, options)
@@ -113,7 +113,10 @@ def tune_prior(
     else:
         members, status = run(_tune, operands, ndims, plan, work=50 * len(order) ** 2)
     tuned = Tuned(
-        **members, _compressed=compressed, _options=options, _labels=table and table.labels
+        **members,
+        _compressed=compressed,
+        _options=options,
+        _labels=None if table is None else table.labels,
     )
     if isinstance(status, np.ndarray) or (is_jax(status) and _is_readable(status)):
         failures.warn(_complaints(tuned, np.asarray(status)))
@@ -223,10 +226,12 @@ def _in_double(problem: Problem, init: Any, plan: _Plan) -> tuple[dict[str, Any]
 
         def matrix(params: Any) -> Array:
             covariance = check_covariance("prior(init)", user(params), q, "varying column")
+            if covariance is None:
+                raise TypeError("prior(init) must return a covariance, but it returned None.")
             result = as_matrix(covariance, q, X.dtype)
             if result.ndim != 2:
                 raise ValueError(
-                    f"prior(init) must be one covariance, but it has the batch axes {result.shape[:-2]}."
+                    f"prior(init) must have no batch axes, but it has {result.shape[:-2]}."
                 )
             return result
 

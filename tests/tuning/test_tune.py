@@ -150,7 +150,7 @@ def test_each_problem_against_bayesian_ridge(rng):
 
 @pytest.mark.parametrize(("prior", "n"), [("isotropic", 3), ("diagonal", 12)])
 def test_each_problem_against_a_brute_force_maximum(rng, prior, n):
-    """The first coefficient has no prior, and the isotropic problems have fewer rows than columns."""
+    """The intercept has no prior, and the isotropic problems have fewer rows than columns."""
     X, y, _ = simulate(rng, np.eye(4), 16, n)
     tuned = tune_prior(X, y, pooled=False, prior=prior, varying=[1, 2, 3])
     assert tuned.converged.all() and np.isinf(tuned.prior_cov[:, 0, 0]).all()

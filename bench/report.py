@@ -6,7 +6,7 @@ from collections import defaultdict
 from bench.measure import Record
 
 HEADER = (
-    f"{'case':<38}{'ms':>9}{'problems/s':>11}{'compile':>8}{'bandw.':>7}{'memory':>7}  speed-up"
+    f"{'case':<44}{'ms':>9}{'problems/s':>11}{'compile':>8}{'bandw.':>7}{'memory':>7}  speed-up"
 )
 
 
@@ -19,7 +19,7 @@ def row(record: Record) -> str:
     share = f"{ours['bandwidth_share']:.0%}" if "bandwidth_share" in ours else "-"
     memory = f"{ours['memory']:.2f}×" if "memory" in ours else "-"
     line = (
-        f"{record['case']:<38}{ours['seconds'] * 1e3:>9.3f}{record['problems_per_second']:>11.2e}"
+        f"{record['case']:<44}{ours['seconds'] * 1e3:>9.3f}{record['problems_per_second']:>11.2e}"
         f"{ours['compile_seconds']:>7.1f}s{share:>7}{memory:>7}  {', '.join(ratios)}"
     )
     return line if ours["accurate"] else f"{line}  WRONG ANSWER ({ours['error']:.1e})"

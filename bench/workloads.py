@@ -3,6 +3,7 @@
 import functools
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -296,4 +297,48 @@ def inference(draw: Draw) -> Iterator[Case]:
     )
 
 
-SUITES = (pooled, ridge, table, rolling, cube, tensor, glm, inference)
+def capped(draw: Draw) -> Iterator[Case]:
+    """`jaxest fit` on a file over four times its cap of 1 GiB, start-up included. Linux only."""
+    if sys.platform != "linux":
+        return
+    import resource
+
+    count, X = draw.scaled(550_000), draw.normal((1000, 3), float)
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(Path(folder, "X.npy"), X)
+        y = np.lib.format.open_memmap(Path(folder, "y.npy"), "w+", float, (count, 1000))
+        block = draw.responses(X, 1000)
+        for start in range(0, count, 1000):
+            y[start : start + 1000] = block[: count - start]
+        y.flush()
+        # The limit counts all memory that a process can write to, and no mapped input.
+        script = (
+            f"import resource; resource.setrlimit({resource.RLIMIT_DATA}, (2**30, 2**30)); "
+            "from jaxest.cli import main; raise SystemExit(main())"
+        )
+        command = [
+            sys.executable,
+            "-c",
+            script,
+            "fit",
+            "X.npy",
+            "y.npy",
+            "--out=out",
+            "--overwrite",
+        ]
+
+        def fit() -> np.ndarray:
+            subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+            return np.load(Path(folder, "out", "coef.npy"))
+
+        yield Case(
+            f"{count}×1000×3, {y.nbytes / 2**30:.1f} GiB",
+            count,
+            [ours(fit)],
+            reference(X, y),
+            1e-10,
+            {},
+        )
+
+
+SUITES = (pooled, ridge, table, rolling, cube, tensor, glm, inference, capped)

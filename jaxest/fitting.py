@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxest import groups, sandwich, wide
 from jaxest.fit import Fit
-from jaxest.kernels.segments import Segments, compress_segments
+from jaxest.kernels.segments import Segments, Tiling, compress_segments
 from jaxest.kernels.solve import solve
 from jaxest.kernels.spread import spread
 from jaxest.kernels.types import Solution, Status, has_estimate
@@ -56,7 +56,7 @@ def of_groups(
     options: Options,
     codes: Array,
     segments: Segments,
-    tiling: groups.Tiling,
+    tiling: Tiling,
     estimate_scale: bool,
     robust: str,
 ) -> Fit:
@@ -71,7 +71,7 @@ def of_groups(
         whitened_rows(rows, options).rows,
         robust,
         codes,
-        lambda rows: compress_segments(rows, segments, *tiling),
+        lambda rows: compress_segments(rows, segments, tiling),
     )
 
 

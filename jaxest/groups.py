@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,10 @@ from jaxest import reduction
 from jaxest.checks import check_count, check_indexes, refuse_correlated
 from jaxest.covariance import Isotropic
 from jaxest.host.dispatch import run
-from jaxest.kernels.segments import Segments, compress_segments, tile_length
+from jaxest.kernels.segments import Segments, Tiling, compress_segments, tile_length
 from jaxest.labels import Labels, encode
 from jaxest.noise import whitened_rows
 from jaxest.problem import Options, Problem, batch_of, unrounded
-
-
-class Tiling(NamedTuple):
-    tiles: int
-    levels: int
 
 
 @dataclass
@@ -70,7 +65,10 @@ def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Tabl
             int(segments.sizes.max(initial=1)),
         )
     return Table(
-        labels, codes, segments, Tiling(tiles, math.ceil(math.log2(max(1, largest / length))))
+        labels,
+        codes,
+        segments,
+        Tiling(length, tiles, math.ceil(math.log2(max(1, largest / length)))),
     )
 
 
@@ -102,7 +100,7 @@ def reduced(
     if (w := whitened.rows.weight(options.dtype)) is not None:
         nobs = jax.ops.segment_sum((w != 0).astype(jnp.int32), codes, count)
         logdet = jax.ops.segment_sum(-whitened.log_weights(), codes, count)
-    rows = compress_segments(reduction.with_ones(whitened), segments, *tiling)
+    rows = compress_segments(whitened.rows, segments, tiling, with_ones=True)
     return reduction.as_problem(rows, nobs, logdet, with_constant=True)
 
 

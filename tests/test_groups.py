@@ -116,3 +116,10 @@ def test_memory_follows_the_rows_not_the_largest_group():
     X, groups = jnp.ones((200_000, 2)), jnp.maximum(0, jnp.arange(200_000) // 10 - 10_000)
     solve = jax.jit(lambda X: jaxest.lse(X, X[:, 0], groups=np.asarray(groups)).coef)
     assert solve.lower(X).compile().memory_analysis().temp_size_in_bytes < 20 * X.nbytes
+
+
+def test_robust_errors_of_small_groups(rng):
+    groups = rng.permutation(np.repeat(np.arange(12), [3] * 11 + [30]))
+    X, y = normal(rng, 63, 2), normal(rng, 63)
+    expected = jaxest.lse(X, y, where=groups == np.arange(12)[:, None], robust="HC0")
+    assert_close(jaxest.lse(X, y, groups=groups, robust="HC0").cov, expected.cov)

@@ -20,16 +20,24 @@ class Segments(NamedTuple):
     sizes: Array  # (groups,)
 
 
+class Tiling(NamedTuple):
+    length: int  # rows in a tile
+    tiles: int  # at most this many in all
+    levels: int  # and at most 2**levels in one group
+
+
 def tile_length(rows: int, groups: int, p: int) -> int:
     """A little more than the mean group, in steps coarse enough to share compiled code."""
     wanted = min(max(1.25 * rows / max(groups, 1), 2 * (p + 1)), max(128, 8 * p))
     return int(2 ** (math.ceil(2 * math.log2(wanted)) / 2))
 
 
-def compress_segments(rows: Rows, segments: Segments, tiles: int, levels: int) -> Rows:
-    """Each group's rows compressed, given at most `tiles` tiles and 2**levels in one group."""
-    (total, p), groups = rows.X.shape, len(segments.sizes)
-    length = tile_length(total, groups, p)
+def compress_segments(
+    rows: Rows, segments: Segments, tiling: Tiling, with_ones: bool = False
+) -> Rows:
+    """Each group's rows compressed, `with_ones` after a last column of ones is added."""
+    length, tiles, levels = tiling
+    total, p, groups = len(rows.y), rows.X.shape[1] + with_ones, len(segments.sizes)
     counts = jnp.maximum(1, -(-segments.sizes // length))
     first, starts = jnp.cumsum(counts) - counts, jnp.cumsum(segments.sizes) - segments.sizes
     group = jnp.repeat(jnp.arange(groups), counts, total_repeat_length=tiles)
@@ -38,6 +46,10 @@ def compress_segments(rows: Rows, segments: Segments, tiles: int, levels: int) -
     inside = offset < segments.sizes[group, None]
     index = segments.order.at[starts[group, None] + offset].get(mode="clip")
     tiled = jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), rows)
+    if with_ones:
+        tiled = tiled._replace(
+            X=jnp.concatenate([tiled.X, jnp.ones_like(tiled.X[..., :1])], axis=-1)
+        )
     triangles = compress(tiled._replace(mask=inside if tiled.mask is None else inside & tiled.mask))
 
     def merged(triangles: Rows, step: int, most: int) -> Rows:

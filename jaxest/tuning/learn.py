@@ -66,7 +66,8 @@ def _search(task: Task, data: Data, init: Any, constants: Any) -> tuple[Estimate
     if task.family == "isotropic" and not task.pooled:
         assert isinstance(family, Structured)
         variance, scale, deviance, converged = isotropic.best_variance(data, model)
-        nothing = jnp.zeros((p, p), data.X.dtype)
+        # Tied to the data: under vmap, JAX needs these batched just as their tangents are.
+        nothing = jnp.zeros((p, p), data.X.dtype) * finite(scale)
         variances = jnp.full(model.varying, scale * variance)
         estimates = Estimates(variances, variances[0], nothing[0], nothing, scale, deviance)
         steps, place = jnp.array(isotropic.NEWTON_STEPS), family.point_of(variance)

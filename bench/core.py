@@ -283,7 +283,8 @@ def sweep(draw: Draw) -> Iterator[Case]:
         ridge = None if variance == np.inf else np.eye(p, dtype=dtype) / float(variance)
         contenders = [Contender("jaxest", "jaxest", prepare), *peers.by_hand(X, y, w, ridge)]
         expected = reference(X, y, w, None if ridge is None else np.eye(p) / np.sqrt(variance))
-        note = f"{'shared ' * int(one_design)}{rows} {'lmmse' if variance < np.inf else 'lse'} {interface}"
+        estimator = "lmmse" if variance < np.inf else "lse"
+        note = f"{'shared ' * int(one_design)}{rows} {estimator} {interface}"
         yield case((X, y) if w is None else (X, y, w), contenders, expected, {"by hand": 1}, note)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxest.covariance import AR, Covariance, Isotropic, is_correlated
+from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, is_correlated
 from jaxest.host.arrays import as_array, is_jax, result_dtype
 from jaxest.kernels.exact import to_words
 from jaxest.problem import Options, Problem, batch_ndims, is_wide, map_fields
@@ -27,17 +27,33 @@ def check(
     for name in required:
         if getattr(given, name) is None:
             raise TypeError(f"{name} is required, but it is None.")
-    check_indexes(X=given.X, y=given.y, weights=given.weights, where=given.where)
     X = as_array("X", given.X)
     if X.ndim < 2 or X.shape[-1] == 0:
         raise ValueError(
             f"X must have shape (..., n, p) with at least one column, but it has shape {X.shape}. "
-            "For a single column, pass X[..., None]."
+            "Pass X[..., None] for a single column, or X[None] for a single row."
         )
     n, p = X.shape[-2:]
     y = None if given.y is None else as_array("y", given.y)
     y_ndim = None if y is None else y.ndim
     axis = _row_axis(axis, y_ndim)
+    per_rows = {"y": given.y, "weights": given.weights, "where": given.where}
+    if isinstance(given.noise, Diagonal):
+        per_rows["noise"] = given.noise.var
+    # A frame's index labels the rows only if they run down it.
+    check_indexes(
+        X=given.X,
+        **{
+            k: v
+            for k, v in per_rows.items()
+            if getattr(v, "ndim", 0) == 1 or (axis == -2 and k != "noise")
+        },
+    )
+    if axis != -1 and y is not None and getattr(per_rows.get("noise"), "shape", ()) == y.shape:
+        raise ValueError(
+            "noise=Diagonal(var) is shaped like y, but a covariance has its rows last whatever "
+            "axis= says. Move that axis of y and var last, or pass weights=1/var and a scale of 1."
+        )
 
     def per_row(name: str, value: Any) -> Any:
         return None if value is None else _rows_last(name, as_array(name, value), axis, y_ndim, n)
@@ -112,11 +128,7 @@ def check_count(name: str, value: Any) -> int:
 
 def check_indexes(**arguments: Any) -> None:
     """pandas would match rows by label, and arrays match them by position."""
-    labelled = [
-        (name, value.index)
-        for name, value in arguments.items()
-        if hasattr(value, "iloc") and (name == "X" or value.ndim == 1)
-    ]
+    labelled = [(name, value.index) for name, value in arguments.items() if hasattr(value, "iloc")]
     for name, index in labelled[1:]:
         first, reference = labelled[0]
         if len(index) == len(reference) and not index.equals(reference):
@@ -141,8 +153,9 @@ def _rows_last(name: str, array: Any, axis: int, y_ndim: int | None, n: int) -> 
     own = -1 if array.ndim == 1 else axis
     if array.ndim >= -own and array.shape[own] == n:
         return array if own == -1 else array.transpose(*np.delete(range(array.ndim), own), own)
+    place = "its last axis" if own == -1 else f"axis {array.ndim + own}"
     if array.ndim == 2 and array.shape == (n, 1):
-        remedy = f"Pass {name}[:, 0]."
+        remedy = f"Pass {name}[:, 0], or a frame's one column."
     elif n in array.shape and name == "y":
         remedy = f"To fit along the axis of that length, pass axis={array.shape.index(n)}."
     elif name == "y":
@@ -150,8 +163,7 @@ def _rows_last(name: str, array: Any, axis: int, y_ndim: int | None, n: int) -> 
     else:
         remedy = "Pass one entry per row, or an array shaped like y; the row axis never broadcasts."
     raise ValueError(
-        f"{name} must have the {n} rows of X on axis {axis}, but it has shape {array.shape}. "
-        + remedy
+        f"{name} must have the {n} rows of X on {place}, but it has shape {array.shape}. " + remedy
     )
 
 
@@ -186,6 +198,10 @@ def check_covariance(role: str, value: Any, size: int, unit: str) -> Covariance 
         array = as_array(name, array)
         if field == "var":
             _check_real(name, array)
+        if field == "coefs" and array.shape[-1:] in ((), (0,)):
+            raise ValueError(
+                f"{name} needs one coefficient per lag on its last axis, as in AR([0.5])."
+            )
         expected = {
             "var": (size,) * core,
             "matrix": (size, size),
@@ -193,11 +209,7 @@ def check_covariance(role: str, value: Any, size: int, unit: str) -> Covariance 
             "coefs": ("k",),
         }[field]
         actual = array.shape[array.ndim - core :] if array.ndim >= core else None
-        if (
-            actual is None
-            or (field == "coefs" and actual == (0,))
-            or any(e not in (a, "k") for a, e in zip(actual, expected, strict=True))
-        ):
+        if actual is None or any(e not in (a, "k") for a, e in zip(actual, expected, strict=True)):
             raise ValueError(
                 f"{name} must have shape (..., {', '.join(map(str, expected))}), as X has {size} "
                 f"{unit}s, but it has shape {array.shape}."

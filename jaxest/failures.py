@@ -13,7 +13,7 @@ _CAUSES = {
     Status.RANK_DEFICIENT: "the minimum-norm solution is given",
     Status.NO_DATA: "no row is in use",
     Status.NONFINITE: 'NaN or inf is in use; nan_policy="omit" skips rows with NaN',
-    Status.INVALID_COVARIANCE: "a negative weight or variance, or an invalid covariance",
+    Status.INVALID_COVARIANCE: "a negative weight, zero noise, or an invalid covariance",
 }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int
 
 from jaxest import failures, members, tails
+from jaxest.checks import check_indexes
 from jaxest.host.arrays import as_array, is_jax
 from jaxest.host.dispatch import run
 from jaxest.host.stored import Stored
@@ -296,7 +297,8 @@ class Fit:
         if array.ndim < (1 if vector else 2) or array.shape[-1] != p:
             raise ValueError(
                 f"{name} must have shape (..., m, {p}), with the fit's {p} columns, but it has "
-                f"shape {array.shape}." + ("" if vector else f" For one row, pass {name}[None].")
+                f"shape {array.shape}."
+                + (f" For one row, pass {name}[None]." if array.shape == (p,) else "")
             )
         array = np.asarray(array) if isinstance(array, Stored) else array
         if np.ma.is_masked(rows):
@@ -326,6 +328,9 @@ class Fit:
                 values, -1, max(self._axis, -values.ndim)
             )
         if self._labels is None or rows.ndim != 2:
-            raise ValueError("groups= needs a fit made with groups=, and X of shape (m, p).")
+            raise ValueError(
+                "groups= needs a fit with one problem per group, and X of shape (m, p)."
+            )
+        check_indexes(X=X, groups=groups)
         index = self._labels.find(groups, len(rows))
         return run(members.by_group, (self._unlabelled(), rows, index), 0, function)

@@ -40,6 +40,10 @@ def encode(groups: Any, count: int | None, rows: int) -> tuple[Labels, Any]:
     """The labels and each row's index among them. With a `count`, they are 0 to count − 1."""
     traced = isinstance(groups, jax.core.Tracer)
     array = groups if traced else np.asarray(groups)
+    if isinstance(groups, str):
+        raise TypeError(f"groups must hold a label per row, such as table[{groups!r}], not a name.")
+    if isinstance(groups, list | tuple) and array.dtype.kind == "U":
+        array = np.array(groups, object)  # NumPy would turn 1 into "1"
     _check_length(array, rows)
     if count is not None:
         if array.dtype.kind not in "iu":

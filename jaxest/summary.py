@@ -57,7 +57,8 @@ class Summary:
         """The summary with more rows. The arguments are those of `summarize`.
 
         Each new row in use multiplies the weight of all earlier rows by `forget`, however the rows
-        are chunked. `axis` is by default the one that the summary began with.
+        are chunked. `axis` is by default the one that the summary began with; the other
+        arguments hold for this call only.
 
         >>> start = jaxest.summarize(np.ones((0, 1)), [])
         >>> start.update(np.ones((2, 1)), [0, 3], forget=0.5).lse().coef
@@ -66,14 +67,15 @@ class Summary:
         given = Problem(X, y, weights, where, noise)
         problem, options = _check(given, forget, nan_policy, self._axis if axis is None else axis)
         self._check_partner(problem, "X")
+        known = self._common_noise(noise is not None, problem.X.shape[-2] == 0)
         if isinstance(self.nobs, jax.core.Tracer) and self._compressed.exact is None:
             problem = problem._replace(exact=None)  # a scan's carry must keep its structure
         operands = self._compressed, problem
         compressed = run(_combine, operands, tuple(map(batch_ndims, operands)), options)
-        return Summary(compressed, self._noise_is_known or noise is not None, self._axis)
+        return Summary(compressed, known, self._axis)
 
     def merge(self, other: "Summary") -> "Summary":
-        """The summary of both sets of rows.
+        """The summary of both sets of rows, with their weights as they are.
 
         >>> first, second = (jaxest.summarize(np.ones((1, 1)), [y]) for y in (1, 3))
         >>> first.merge(second).lse().coef
@@ -84,9 +86,10 @@ class Summary:
                 f"merge takes a Summary, not {type(other).__name__}. Add rows with update."
             )
         self._check_partner(other._compressed, "other")
+        known = self._common_noise(other._noise_is_known, other._is_empty())
         operands = self._compressed, other._compressed
         compressed = run(_combine, operands, tuple(map(batch_ndims, operands)), None)
-        return Summary(compressed, self._noise_is_known or other._noise_is_known, self._axis)
+        return Summary(compressed, known, self._axis)
 
     def lse(self, *, scale: Scale = None) -> Fit:
         """The fit that `jaxest.wls` gives on all the rows, with their weights as forgotten.
@@ -133,6 +136,19 @@ class Summary:
         problem = problem if own.exact is None else problem._replace(exact=own.exact)
         return failures.reported(
             run_problem(function, problem, options._replace(axis=self._axis), *static)
+        )
+
+    def _is_empty(self) -> bool:
+        return not isinstance(self.nobs, jax.core.Tracer) and not self.nobs.any()
+
+    def _common_noise(self, known: bool, empty: bool) -> bool:
+        if known == self._noise_is_known or empty:
+            return self._noise_is_known
+        if self._is_empty():
+            return known
+        raise ValueError(
+            "Some of the rows have noise= stated and others do not, so their weights cannot be "
+            "compared. Pass noise= in every call, the first included, or in none."
         )
 
     def _check_partner(self, other: Problem, name: str) -> None:

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 try:
+    import pandas as pd
     import xarray as xr
 except ImportError as error:
     raise ImportError('jaxest.xarray needs xarray. Run: pip install "jaxest[xarray]"') from error
 
 from jaxest import estimators
+from jaxest.checks import check_indexes
 from jaxest.covariance import Covariance
 from jaxest.fit import Fit
 from jaxest.problem import map_fields
@@ -100,6 +102,15 @@ class _Layout:
             raise ValueError(f"dim={dim!r} is not among the dimensions of y, {y.dims}.")
         if {"axis", "groups"} & set(keywords):
             raise TypeError("jaxest.xarray takes dim=, and neither axis= nor groups=.")
+        if dim in y.indexes:
+            rows = {"X": X} | {name: keywords.get(name) for name in ("weights", "where")}
+            # A default index carries no labels, so it matches by position.
+            labelled = {
+                k: v
+                for k, v in rows.items()
+                if not isinstance(getattr(v, "index", None), pd.RangeIndex)
+            }
+            check_indexes(y=y.indexes[dim].to_series(), **labelled)
         if not isinstance(X, xr.DataArray):
             if np.ndim(X) != 2:
                 raise ValueError(
@@ -142,7 +153,7 @@ class _Layout:
             xr.align(value, self.X, self.y, join="exact", copy=False)
         except ValueError as error:
             raise ValueError(
-                f"The coordinates of X, y and {name} differ. Align them first: {error}"
+                f"The arguments' coordinates differ. Align them first: {error}"
             ) from None
         missing = [d for d in self.batch if d not in value.dims]
         return value.expand_dims(missing).transpose(*self.batch, *inner).data

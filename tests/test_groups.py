@@ -55,6 +55,7 @@ def test_any_labels(labels):
         ({"groups": ["a", None, "a"]}, "missing labels"),
         ({"groups": [1, np.nan, 1]}, "missing labels"),
         ({"groups": pd.Series(["a", None, "a"], dtype="string")}, "missing labels"),
+        ({"groups": [1, "1", 1]}, "mixed types"),
         ({"groups": [1, 2]}, "each of the 3 rows"),
         ({"groups": [0, 1, 2], "num_groups": 2}, "0 to 1"),
         ({"num_groups": 2}, "needs groups="),

@@ -1,5 +1,6 @@
 """Wrong calls, and data as users hold it."""
 
+import dask.array
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +33,25 @@ COEF = np.linalg.lstsq(X, y)[0]
         (lambda: lse(X, y, nan_policy="drop"), ValueError, "'propagate', 'omit'"),
         (lambda: lse(X, y, scale="auto"), ValueError, '"estimate"'),
         (lambda: lse(pd.DataFrame(X), pd.Series(y)[::-1]), ValueError, "different pandas indexes"),
+        (lambda: lse(pd.DataFrame(X), pd.DataFrame(X)[::-1], axis=0), ValueError, "pandas indexes"),
+        (
+            lambda: wls(X, pd.Series(y), noise=Diagonal(pd.Series(y)[::-1])),
+            ValueError,
+            "pandas indexes",
+        ),
+        (lambda: lse(pd.DataFrame(X).assign(site="a"), y), TypeError, "not numbers: site"),
+        (lambda: lse(X, [[np.ma.masked_equal(y, 3)]]), TypeError, "masks would be lost"),
+        (
+            lambda: lse(X, dask.array.ma.masked_equal(dask.array.from_array(y), 3)),
+            TypeError,
+            "masks would be lost",
+        ),
+        (
+            lambda: wls(X, np.eye(5), axis=0, noise=Diagonal(np.ones((5, 5)))),
+            ValueError,
+            "rows last",
+        ),
+        (lambda: wls(X, y, noise=jaxest.AR(0.5)), ValueError, r"AR\(\[0.5\]\)"),
         (lambda: wls(X, y), ValueError, "neither"),
         (lambda: wls(X, y, weights=y, noise=1), ValueError, "both"),
         (lambda: wls(X, y, weights=[1]), ValueError, "never broadcasts"),

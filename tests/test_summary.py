@@ -36,6 +36,8 @@ def test_merge_and_failures(rng):
         assert_matches(first.merge(second).lse(), members(jaxest.wls(X, y, noise=2), "status"))
     with pytest.raises(ValueError, match="2 columns"):
         first.update(X[..., :1], y)
+    with pytest.raises(ValueError, match="noise= in every call"):
+        first.update(X, y)
     with pytest.raises(ValueError, match="correlated"):
         first.update(X, y, noise=jaxest.AR([0.5], 1))
     with pytest.raises(ValueError, match=r"forget must lie in \(0, 1\]"):

@@ -47,3 +47,17 @@ def test_arguments_line_up_by_name(cube, rng):
 def test_wrong_calls(cube, change, message):
     with pytest.raises(ValueError, match=message):
         jaxest.xarray.wls(*cube, **{"dim": "time", "weights": np.ones(8)} | change)
+
+
+def test_a_frame_in_another_order_is_refused(cube):
+    X, y = cube
+    with pytest.raises(ValueError, match="pandas indexes"):
+        jaxest.xarray.lse(X.to_pandas()[::-1], y, dim="time")
+
+
+def test_tuned_prior(cube):
+    X, y = cube
+    result = jaxest.xarray.tune_prior(X, y, dim="time", nan_policy="omit", pooled=False)
+    tuned = jaxest.tune_prior(X, y, axis=1, nan_policy="omit", pooled=False)
+    assert_close(result.prior_cov, tuned.prior_cov)
+    assert_close(result.coef, tuned.fit.coef)

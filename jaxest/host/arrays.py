@@ -19,6 +19,7 @@ def as_array(name: str, value: Any) -> Any:
         return as_array(name, value.data)
     elif is_dask(value):
         array = value
+        refuse_hidden_mask(name, isinstance(value._meta, np.ma.MaskedArray))
         if np.isnan(value.shape).any():
             raise ValueError(
                 f"{name} has an unknown shape. Call {name}.compute_chunk_sizes() first."
@@ -26,6 +27,7 @@ def as_array(name: str, value: Any) -> Any:
     elif hasattr(value, "chunks") and hasattr(value, "shape") and value.shape:
         array = Stored(value, tuple(range(len(value.shape))))
     elif isinstance(value, list | tuple):
+        refuse_hidden_mask(name, _holds_mask(value))
         try:
             array = np.asarray(value)
         except jax.errors.TracerArrayConversionError:
@@ -40,7 +42,11 @@ def as_array(name: str, value: Any) -> Any:
         try:
             return value.astype("Float64").to_numpy(float, na_value=np.nan)
         except (TypeError, ValueError):
-            pass
+            if value.ndim == 2:
+                others = [str(c) for c, dtype in value.dtypes.items() if dtype.kind not in "biufc"]
+                raise TypeError(
+                    f"{name} has columns that are not numbers: {', '.join(others)}. Encode them."
+                ) from None
     if array.dtype.kind in "mM":
         raise TypeError(
             f"{name} has dtype {array.dtype}. Pass numbers, such as "
@@ -52,6 +58,20 @@ def as_array(name: str, value: Any) -> Any:
             f"of dtype {array.dtype}. Pass a dense numeric array."
         )
     return array
+
+
+def _holds_mask(items: list[Any] | tuple[Any, ...]) -> bool:
+    if np.ma.MaskedArray in (kinds := set(map(type, items))) or type(np.ma.masked) in kinds:
+        return any(map(np.ma.is_masked, items))
+    return kinds <= {list, tuple} and any(map(_holds_mask, items))
+
+
+def refuse_hidden_mask(name: str, found: bool) -> None:
+    if found:
+        raise TypeError(
+            f"{name} holds masked arrays, whose masks would be lost. Pass one NumPy masked array, "
+            'or fill them with NaN and pass nan_policy="omit".'
+        )
 
 
 def is_dask(value: Any) -> bool:

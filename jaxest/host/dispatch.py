@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxest.host import devices
-from jaxest.host.arrays import is_dask
+from jaxest.host.arrays import is_dask, refuse_hidden_mask
 from jaxest.host.chunks import in_chunks
 from jaxest.host.stored import Stored
 from jaxest.kernels.primitive import library_settings
@@ -149,6 +149,7 @@ def _lazily(job: Job, leaves: list[Any], ndim: int, work: int) -> Any:
 
 
 def _block(job: Job, ndim: int, work: int, *leaves: np.ndarray) -> Any:
+    refuse_hidden_mask("A Dask array", any(map(np.ma.is_masked, leaves)))
     batch = np.broadcast_shapes(*(leaf.shape[:ndim] for leaf in leaves))
     results = [
         np.broadcast_to(x, batch + x.shape[ndim:])

@@ -143,7 +143,11 @@ def _check_family(prior: Any, init: Any, pooled: bool, batch: tuple[int, ...], s
         raise ValueError("A function as prior= and its first parameters as init= go together.")
     if callable(prior):
         return prior
-    check_choice("prior", prior, (None, "isotropic", "diagonal", "full"))
+    if not isinstance(prior, str | None) or prior not in (None, "isotropic", "diagonal", "full"):
+        raise ValueError(
+            f"prior must be 'isotropic', 'diagonal', 'full' or a function, not {prior!r}. "
+            "To use a prior that is known, call lmmse."
+        )
     if prior == "full" and not pooled:
         raise ValueError(
             'One problem cannot determine a full prior. Pool a batch, or pass "diagonal".'

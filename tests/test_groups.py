@@ -114,9 +114,12 @@ def test_traced_groups_under_grad(rng):
 
 
 def test_memory_follows_the_rows_not_the_largest_group():
-    X, groups = jnp.ones((200_000, 2)), jnp.maximum(0, jnp.arange(200_000) // 10 - 10_000)
-    solve = jax.jit(lambda X: jaxest.lse(X, X[:, 0], groups=np.asarray(groups)).coef)
-    assert solve.lower(X).compile().memory_analysis().temp_size_in_bytes < 20 * X.nbytes
+    X, groups = line(np.arange(200_000) % 7.0), np.maximum(0, np.arange(200_000) // 10 - 10_000)
+    solve = (
+        jax.jit(lambda X: jaxest.lse(X, X[:, 1] * groups, groups=groups).coef).lower(X).compile()
+    )
+    assert solve.memory_analysis().temp_size_in_bytes < 10 * X.nbytes
+    assert_close(solve(X)[:, 1], np.arange(10_000), 1e-5)
 
 
 def test_robust_errors_of_small_groups(rng):

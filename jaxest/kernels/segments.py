@@ -4,15 +4,19 @@ Each group is cut into tiles of one size, the tiles are compressed together, and
 group then merge pairwise.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxest.kernels.compress import compress
+from jaxest.kernels.route import CPU
 from jaxest.kernels.types import Rows
+
+Places = tuple[Array, Array]  # per tile: its first sorted row, and its group's rows from there
 
 
 class Segments(NamedTuple):
@@ -42,15 +46,8 @@ def compress_segments(
     first, starts = jnp.cumsum(counts) - counts, jnp.cumsum(segments.sizes) - segments.sizes
     group = jnp.repeat(jnp.arange(groups), counts, total_repeat_length=tiles)
     rank = jnp.arange(tiles) - first[group]
-    offset = rank[:, None] * length + jnp.arange(length)
-    inside = offset < segments.sizes[group, None]
-    index = segments.order.at[starts[group, None] + offset].get(mode="clip")
-    tiled = jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), rows)
-    if with_ones:
-        tiled = tiled._replace(
-            X=jnp.concatenate([tiled.X, jnp.ones_like(tiled.X[..., :1])], axis=-1)
-        )
-    triangles = compress(tiled._replace(mask=inside if tiled.mask is None else inside & tiled.mask))
+    places = starts[group] + rank * length, segments.sizes[group] - rank * length
+    triangles = _compress_tiles(length, with_ones, rows, segments.order, places)
 
     def merged(triangles: Rows, step: int, most: int) -> Rows:
         merging = (rank % (2 * step) == 0) & (rank + step < counts[group])
@@ -64,3 +61,37 @@ def compress_segments(
         if most := min(tiles // 2, total // (length * step)):
             triangles = merged(triangles, step, most)
     return jax.tree.map(lambda x: x[first], triangles)
+
+
+def _at_once(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Rows:
+    first, remaining = places
+    index = order.at[first[:, None] + jnp.arange(length)].get(mode="clip")
+    inside = jnp.arange(length) < remaining[:, None]
+    tiled = jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), rows)
+    if with_ones:
+        tiled = tiled._replace(
+            X=jnp.concatenate([tiled.X, jnp.ones_like(tiled.X[..., :1])], axis=-1)
+        )
+    return compress(tiled._replace(mask=inside if tiled.mask is None else inside & tiled.mask))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _compress_tiles(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Rows:
+    """On the CPU, a few tiles at a time: gathering them all would copy the table twice."""
+    some = functools.partial(_at_once, length, with_ones, rows, order)
+    tiles = len(places[0])
+    steps = -(-tiles * length * (rows.X.shape[1] + 2) * rows.X.dtype.itemsize // CPU.chunk_bytes)
+    if steps == 1:
+        return some(places)
+
+    def in_steps(places: Places) -> Rows:
+        parts = jax.tree.map(lambda x: jnp.pad(x, (0, -tiles % steps)).reshape(steps, -1), places)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:tiles], lax.map(some, parts))
+
+    return lax.platform_dependent(places, cpu=in_steps, default=some)
+
+
+@_compress_tiles.defjvp
+def _compress_tiles_jvp(length: int, with_ones: bool, primals: Any, tangents: Any) -> Any:
+    # Backwards, each step of a loop would write a gradient as large as the table.
+    return jax.jvp(functools.partial(_at_once, length, with_ones), primals, tangents)

@@ -58,7 +58,12 @@ def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> l
         sums = _sum_together(
             [v if v.shape == shape else jnp.broadcast_to(v, shape) for v in values]
         )
-        return sums if blocks == 1 else list(jnp.stack(sums).sum(-1))
+        if blocks == 1:
+            return sums
+        totals = jnp.stack(sums).sum(-1)  # complex if any is
+        return [
+            t if jnp.iscomplexobj(s) else jnp.real(t) for s, t in zip(sums, totals, strict=True)
+        ]
 
     if n <= 4 * BLOCK:
         return part(0, 1, n)

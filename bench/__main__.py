@@ -23,7 +23,7 @@ ACCELERATOR_SUITES = ("small", "medium", "weighted", "lmmse", "numpy", "pooled")
 # Input elements per case on a CPU, shapes per suite, and seconds of timing per contender.
 SIZES = {
     "small": (100_000, 1, 0.02),
-    "usual": (20_000_000, 4, 0.25),
+    "usual": (20_000_000, 3, 0.2),
     "large": (200_000_000, 1, 1.0),
 }
 
@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"\n{name}: {SUITES[name].__doc__}\n{report.HEADER}")
         rng = np.random.default_rng([arguments.seed, zlib.crc32(name.encode())])
         for case in SUITES[name](Draw(rng, elements, arguments.cases or cases)):
+            case.contenders = case.contenders[:1] if arguments.alone else case.contenders
             results.append(measure.run_case(name, case, budget))
             print(report.row(results[-1]), flush=True)
             if arguments.peers:
@@ -80,6 +81,7 @@ def main() -> int:
     runner.add_argument("--seed", type=int, default=0, help="of the shapes and the data")
     runner.add_argument("--cases", type=int, help="shapes to draw per suite")
     runner.add_argument("--peers", action="store_true", help="print every peer's ratio")
+    runner.add_argument("--alone", action="store_true", help="time no peer")
     runner.add_argument("--json", type=Path, help="write the results here")
     commands.add_parser("compare", help="compare two result files").add_argument(
         "runs", nargs=2, type=load

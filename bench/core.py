@@ -281,7 +281,10 @@ def sweep(draw: Draw) -> Iterator[Case]:
             "vmap": jitted(jax.vmap(coef, (None if one_design else 0, 0, 0)), X, y, w),
         }[interface]
         ridge = None if variance == np.inf else np.eye(p, dtype=dtype) / float(variance)
-        contenders = [Contender("jaxest", "jaxest", prepare), *peers.by_hand(X, y, w, ridge)]
+        contenders = [
+            Contender("jaxest", "jaxest", prepare),
+            *peers.by_hand(X, y, None if w is None else w.astype(dtype), ridge),
+        ]
         expected = reference(X, y, w, None if ridge is None else np.eye(p) / np.sqrt(variance))
         estimator = "lmmse" if variance < np.inf else "lse"
         note = f"{'shared ' * int(one_design)}{rows} {estimator} {interface}"

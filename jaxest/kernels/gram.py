@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxest.kernels.sums import abs2, row_sums, total, trailing
 from jaxest.kernels.types import Rows, used, weighted
 
-FUSED = 16  # up to this many columns, loops over the rows beat a batched matrix product
+FUSED = 20  # up to this many columns, loops over the rows beat a batched matrix product
 ONE_LOOP = 9  # up to this many, one loop forms every sum
 TILE = 5  # past that, each loop pairs two groups of columns, so that its sums stay in registers
 
@@ -154,12 +154,11 @@ def shared_moments(design: SharedDesign, rows: Rows, centre: Array | None) -> tu
     moment = jnp.einsum("ni,bn->ib", jnp.conj(design.Q), weighted(w, used(w, y)))
     pairs = jnp.broadcast_to(pairs, (len(pairs), moment.shape[1]))
 
-    slot = np.zeros((p, p + 1), int)
+    slot = np.zeros((p, p), int)
     i, j = np.triu_indices(p)
     slot[i, j] = slot[j, i] = np.arange(len(i))
-    slot[:, p] = len(pairs) + np.arange(p)
-    system = jnp.concatenate([pairs, moment])[slot]
-    system = jnp.where(np.tri(p, p + 1, -1, bool)[..., None], jnp.conj(system), system)
+    gram = jnp.where(np.tri(p, k=-1, dtype=bool)[..., None], jnp.conj(pairs[slot]), pairs[slot])
+    system = jnp.concatenate([gram, moment[:, None]], axis=1)
     sums = _energy_and_census(y, w)
     if rows.weights is None:
         sums[1:] = [jnp.real(pairs[-1])]

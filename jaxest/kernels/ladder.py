@@ -80,7 +80,8 @@ def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
     limit = route.chunk_bytes // (dtype.itemsize * max(3 * (p + 1) ** 2, row_cost))
     solution, pending = map_chunks(chunk, total, limit)
     block = route.rescue_bytes // (dtype.itemsize * (n + 8 * p) * (p + 1))
-    solution = redo(rescue, solution, pending, max(1, min(block, total // 64)))
+    # XLA turns a gather of one problem into a slice, and then transposes all of X for it.
+    solution = redo(rescue, solution, pending, max(min(2, total), min(block, total // 64)))
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), solution)
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxest.kernels.route import Route
 from jaxest.kernels.sums import abs2, total
 
-UNROLLED = 16  # past this order, library calls are as fast and compile sooner
+UNROLLED = 20  # past this order, library calls are as fast and compile sooner
 LANES = 16  # and so they are for fewer problems than this
 
 

@@ -11,6 +11,7 @@ import jaxest
 from bench import peers
 from bench.data import CHECKED, Draw, reference, tolerance
 from bench.measure import Case, Contender, direct, jitted
+from jaxest.kernels.route import CORES
 
 REAL = (np.float32, np.float64)
 
@@ -197,6 +198,8 @@ def gradient(draw: Draw) -> Iterator[Case]:
                 "lineax QR": peers.lineax_qr,
                 "JAX QR": peers.jax_qr,
             }
+            if CORES <= 2:  # its two batched triangular solves deadlock jaxlib's thread pool
+                del solvers["JAX QR"]
             contenders = [ours(_gradient_in_y(lse), X, y)]
             contenders += [
                 Contender(name, "stock", jitted(_gradient_in_y(f), X, y))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxest import groups, sandwich, wide
+from jaxest.covariance import is_correlated
 from jaxest.fit import Fit
 from jaxest.kernels.segments import Segments, Tiling, compress_segments
 from jaxest.kernels.solve import solve
@@ -79,6 +80,10 @@ def posterior(problem: Problem, options: Options) -> Fit:
     whitened = whitened_rows(problem, options, may_compress=True)
     rows, variance, (n, p) = whitened.rows, whitened.variance, whitened.rows.X.shape[-2:]
     covariance = in_precision(problem.prior, options.dtype)
+    if is_correlated(problem.noise):
+        # One factorisation waits for the other; see `Whitening` on batched LAPACK side by side.
+        zero = 0 * jax.lax.stop_gradient(jnp.sum(whitened.logdet))
+        covariance = jax.tree.map(lambda x: x + zero.astype(x.dtype), covariance)
     prior, status, logdet = standardise(
         covariance, p, options.dtype, square=not is_wide(n, p, problem.prior)
     )

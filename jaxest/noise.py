@@ -11,9 +11,10 @@ from jaxest import autoregression
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, Precision
 from jaxest.kernels.batches import batch_shape
 from jaxest.kernels.compress import compress
-from jaxest.kernels.dense import as_diagonal, finite, hermitian, real_diagonal, solve_lower
+from jaxest.kernels.dense import as_diagonal, finite, hermitian
+from jaxest.kernels.product import matmul
 from jaxest.kernels.projection import RESPONSES
-from jaxest.kernels.roots import definite_root
+from jaxest.kernels.roots import Whitening, whitening
 from jaxest.kernels.sums import total
 from jaxest.kernels.types import Rows, Status, flag, used
 from jaxest.problem import Options, Problem, in_precision, rows_of
@@ -90,10 +91,8 @@ def _whiten(rows: Rows, noise: Covariance | None, may_compress: bool = False) ->
         return (
             _through_lags(rows, whitened, ar) if may_compress and _lags_pay(rows, ar) else whitened
         )
-    T, status = _marginal_root(noise, rows.mask)
-    T = T.astype(jnp.result_type(T, real))
-    logdet = 2 * jnp.log(real_diagonal(T)).sum(-1)
-    return decorrelate(rows, lambda columns: solve_lower(T, columns), logdet, status)
+    W = _marginal_whitening(noise, rows.mask)
+    return decorrelate(rows, lambda columns: matmul(W.matrix, columns), W.logdet, W.status)
 
 
 def _lags_pay(rows: Rows, ar: autoregression.Process) -> bool:
@@ -151,18 +150,18 @@ def decorrelate(
     )
 
 
-def _marginal_root(noise: Covariance, mask: Array | None) -> tuple[Array, Array]:
-    """The Cholesky factor of the kept rows' covariance, with the identity on the other rows."""
+def _marginal_whitening(noise: Covariance, mask: Array | None) -> Whitening:
+    """Of the kept rows' covariance, with the identity on the other rows."""
     if isinstance(noise, Dense):
         matrix = jnp.asarray(noise.matrix)
         if mask is not None:
             identity = jnp.eye(mask.shape[-1], dtype=matrix.dtype)
             matrix = jnp.where(mask[..., None] & mask[..., None, :], matrix, identity)
-        return definite_root(matrix)
+        return whitening(matrix)
 
     if isinstance(noise, Precision):
-        lower, status = definite_root(jnp.asarray(noise.matrix))
-        factor = hermitian(solve_lower(lower, jnp.eye(lower.shape[-1], dtype=lower.dtype)))
+        inverse, status = whitening(jnp.asarray(noise.matrix))
+        factor = hermitian(inverse)
     else:
         assert isinstance(noise, Factor)
         factor, status = jnp.asarray(noise.L), jnp.int8(0)
@@ -170,5 +169,5 @@ def _marginal_root(noise: Covariance, mask: Array | None) -> tuple[Array, Array]
         kept = jnp.where(mask[..., None], factor, 0)
         others = jnp.broadcast_to(as_diagonal(~mask), kept.shape[:-1] + mask.shape[-1:])
         factor = jnp.concatenate([kept, others.astype(kept.dtype)], axis=-1)
-    T, factor_status = definite_root(None, factor)
-    return T, jnp.maximum(status, factor_status)
+    result = whitening(None, factor)
+    return result._replace(status=jnp.maximum(status, result.status))

@@ -10,9 +10,9 @@ from jaxest import autoregression, fitting, members
 from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, Precision
 from jaxest.fit import Fit
 from jaxest.kernels.batches import batch_shape
-from jaxest.kernels.dense import finite, hermitian, hermitian_part, real_diagonal, solve_lower
+from jaxest.kernels.dense import finite, hermitian, hermitian_part, real_diagonal
 from jaxest.kernels.product import matmul
-from jaxest.kernels.roots import definite_root
+from jaxest.kernels.roots import whitening
 from jaxest.kernels.sums import trailing
 from jaxest.kernels.types import Status, flag, has_estimate
 from jaxest.noise import variance_status
@@ -79,8 +79,8 @@ def _through(H: Array, noise: Covariance) -> tuple[Array, Array]:
         status = jnp.maximum(ar.status, variance_status(var, var >= 0))
         return finite(var)[..., None, None] * matmul(root, hermitian(root)), status
     if isinstance(noise, Precision):
-        lower, status = definite_root(jnp.asarray(noise.matrix))
-        root = solve_lower(lower, hermitian(H))
+        inverse, status = whitening(jnp.asarray(noise.matrix))
+        root = matmul(inverse, hermitian(H))
         return matmul(hermitian(root), root).astype(H.dtype), status
     prior, status, _ = standardise(noise, H.shape[-1], H.dtype, square=False)
     status = jnp.maximum(status, flag(prior.flat.any(-1), Status.NONFINITE))

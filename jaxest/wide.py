@@ -17,11 +17,10 @@ from jaxest.kernels.dense import (
     hermitian,
     inner,
     real_diagonal,
-    solve_lower,
     with_value,
 )
 from jaxest.kernels.product import matmul, matvec
-from jaxest.kernels.roots import definite_root
+from jaxest.kernels.roots import whitening
 from jaxest.kernels.solve import solve as solve_narrow
 from jaxest.kernels.sums import abs2, length
 from jaxest.kernels.types import Prior, Rows, Solution, Status, flag, has_estimate, used, weighted
@@ -140,27 +139,28 @@ def solve(rows: Rows, prior: Prior) -> tuple[Solution, Wide]:
             root = as_root(root, prior.cov)
     XL, XP = _times(X, root), _times_cov(X, root, prior.cov)
     identity = jnp.broadcast_to(jnp.eye(n, dtype=dtype), (*XL.shape[:-1], n))
-    T, overflow = definite_root(
+    whitened_by = whitening(
         matmul(XP, hermitian(X)) + identity, jnp.concatenate([XL, identity], -1)
     )
-    seen = solve_lower(T, XL)
+    W, overflow = whitened_by
+    seen = matmul(W, XL)
     gain = hermitian(
         with_value(
             _times(seen, jnp.conj(root) if root.ndim < X.ndim else hermitian(root)),
-            solve_lower(T, XP),
+            matmul(W, XP),
         )
     )
 
-    basis, in_use = _flat_basis(lax.stop_gradient(X), prior.flat)
-    design, e = solve_lower(T, matmul(X, basis)), solve_lower(T, y[..., None])[..., 0]
+    basis, in_use = _flat_basis(lax.stop_gradient(matmul(W, X)), prior.flat)
+    design, e = matmul(W, matmul(X, basis)), matvec(W, y)
     small_rows = Rows(design, jnp.where(finite_y, e, jnp.nan), status=jnp.maximum(status, overflow))
-    pinned = jnp.zeros(in_use.shape, T.real.dtype)
+    pinned = jnp.zeros(in_use.shape, W.real.dtype)
     small, _ = solve_narrow(
         small_rows, Prior(in_use.astype(pinned.dtype), in_use, whitener=pinned, cov=pinned)
     )
     e -= matvec(design, finite(small.coef))
     shift = matvec(basis, finite(small.coef)) + matvec(gain, e)
-    residual = solve_lower(T, e[..., None], adjoint=True)[..., 0]
+    residual = matvec(hermitian(W), e)
 
     unseen = jnp.maximum(prior.flat.sum(-1, dtype=jnp.int32) - n, 0)
     status = jnp.maximum(small.status, flag(unseen > 0, Status.RANK_DEFICIENT))
@@ -171,7 +171,7 @@ def solve(rows: Rows, prior: Prior) -> tuple[Solution, Wide]:
         ),
         rss=jnp.where(live, abs2(residual).sum(-1), jnp.nan),
         status=status,
-        logdet=small.logdet + 2 * jnp.log(real_diagonal(T)).sum(-1),
+        logdet=small.logdet + whitened_by.logdet,
         cond=jnp.sqrt(1 + abs2(XL).sum((-2, -1))),
         rank=p - (n - small.rank) - unseen,
         nobs=nobs,
@@ -180,7 +180,7 @@ def solve(rows: Rows, prior: Prior) -> tuple[Solution, Wide]:
         prior_root=root,
         prior_cov=prior.cov,
         seen=seen,
-        whitener=solve_lower(T, identity),
+        whitener=W,
         gain=gain,
         from_flat=matmul(basis - matmul(gain, design), flat_error.columns(null=False)),
         null=matmul(basis, flat_error.columns(null=True)),

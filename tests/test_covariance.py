@@ -209,3 +209,16 @@ def test_one_design_under_many_autoregressive_filters(rng):
         assert_matches(
             fit, dense_gls(X, y[i], S[i]) | {"dof": 28, "r2": 1 - fit.rss[i] / about_mean}, i
         )
+
+
+def test_many_problems_with_matrices_of_their_own(rng):
+    """Large enough for jaxlib to spread each factorisation over its threads."""
+    count, n, p = 4000, 16, 8
+    X, y, S, P = (
+        normal(rng, count, n, p),
+        normal(rng, count, n),
+        definite(rng, count, n),
+        definite(rng, count, p),
+    )
+    fit = jaxest.lmmse(jnp.asarray(X), y, noise=Dense(S), prior=Dense(P))
+    assert_matches(fit, dense_lmmse(X[-1], y[-1], S[-1], P[-1], np.zeros(p)), -1, 1e-4)

@@ -67,8 +67,7 @@ def _from_storage(call: Call, leaves: list[Any], batch: tuple[int, ...], work: i
             call, [_select(leaf, window) for leaf in leaves], ndim, work, progress=False
         )
 
-    # Blocks of different sizes can disagree on what is shared, so nothing is.
-    return _joined(solve, batch, tuple(shape.tolist()), progress=True, sharing=False)
+    return _joined(solve, batch, tuple(shape.tolist()), progress=True)
 
 
 def _joined(
@@ -76,19 +75,18 @@ def _joined(
     batch: tuple[int, ...],
     shape: tuple[int, ...],
     progress: bool,
-    sharing: bool = True,
 ) -> Any:
     def allocate(part: Any) -> np.ndarray:
-        own = (
-            1 if sharing and length == 1 else size
-            for length, size in zip(part.shape, batch, strict=False)
-        )
+        own = (1 if length == 1 else size for length, size in zip(part.shape, batch, strict=False))
         return np.empty((*own, *part.shape[len(batch) :]), part.dtype)
 
     results: Any = None
     for window, part in _ahead(solve, _windows(batch, shape, progress)):
         results = jax.tree.map(allocate, part) if results is None else results
         for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
+            # What is shared comes from the first window: a smaller last one may not share it.
+            if any(size == 1 and s.start for size, s in zip(whole.shape, window, strict=False)):
+                continue
             target = _select(whole, window)
             target[...] = np.asarray(piece)[tuple(map(slice, target.shape))]
     return results

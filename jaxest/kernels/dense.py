@@ -1,5 +1,7 @@
 """Batch-first matrix helpers that broadcast without copying what is shared."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -44,13 +46,7 @@ def inner(a: Array, b: Array) -> Array:
     return jnp.real(jnp.conj(a) * b).sum(-1)
 
 
-def solve_lower(T: Array, b: Array, adjoint: bool = False) -> Array:
-    """T⁻¹b or T⁻ᴴb, for a matrix b."""
-
-    def solve(T: Array, b: Array) -> Array:
-        return lax.linalg.triangular_solve(
-            T, b, left_side=True, lower=True, transpose_a=adjoint, conjugate_a=adjoint
-        )
-
-    dtype = jnp.result_type(T, b)
-    return jnp.vectorize(solve, signature="(n,n),(n,k)->(n,k)")(T.astype(dtype), b.astype(dtype))
+def solve_lower(T: Array, b: Array) -> Array:
+    """T⁻¹b, for a matrix b."""
+    solve = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True)
+    return jnp.vectorize(solve, signature="(n,n),(n,k)->(n,k)")(T, b)

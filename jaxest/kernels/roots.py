@@ -44,14 +44,30 @@ def _or_identity(status: Array, matrix: Array, dtype: jnp.dtype) -> Array:
     return jnp.where((status == Status.OK)[..., None, None], matrix, identity).astype(dtype)
 
 
-def definite_root(matrix: Array | None, factor: Array | None = None) -> tuple[Array, Array]:
-    """The lower T with TTᴴ = matrix, or I, and a status. T comes from `factor` if it is given."""
+class Whitening(NamedTuple):
+    """W = T⁻¹ for the lower T with TTᴴ = M; the identity where the status is not OK.
+
+    It is a matrix, and not a substitution, because on a CPU with few cores jaxlib can deadlock
+    when batched triangular solves run side by side.
+    """
+
+    matrix: Array
+    status: Array
+
+    @property
+    def logdet(self) -> Array:
+        """Of M."""
+        return -2 * jnp.log(real_diagonal(self.matrix)).sum(-1)
+
+
+def whitening(matrix: Array | None, factor: Array | None = None) -> Whitening:
+    """Of a definite matrix. Its value comes from `factor`, if that is given."""
     given = matrix if factor is None else factor
     assert given is not None
-    return _definite_root((matrix, factor), given.ndim - 2)
+    return _whitening((matrix, factor), given.ndim - 2)
 
 
-def _definite(operands: tuple[Any, Any], ndim: int, route: Route) -> tuple[Array, Array]:
+def _definite(operands: tuple[Any, Any], ndim: int, route: Route) -> Whitening:
     matrix, factor = operands
     expected, _ = _definite_shapes(operands, ndim)
     n, eps = expected.shape[-1], jnp.finfo(expected.dtype).eps
@@ -71,27 +87,31 @@ def _definite(operands: tuple[Any, Any], ndim: int, route: Route) -> tuple[Array
             0 if matrix is not None else ROUNDING * eps * length(factor)
         )
     status = jnp.where(status > 0, status, flag(~definite.all(-1), Status.INVALID_COVARIANCE))
-    lower = jnp.broadcast_to(_or_identity(status, lower, expected.dtype), expected.shape)
-    return lower, jnp.broadcast_to(status, expected.shape[:-2])
+    inverse = solve_lower(_or_identity(status, lower, lower.dtype), jnp.eye(n, dtype=lower.dtype))
+    inverse = jnp.broadcast_to(inverse.astype(expected.dtype), expected.shape)
+    return Whitening(inverse, jnp.broadcast_to(status, expected.shape[:-2]))
 
 
-def _definite_shapes(operands: tuple[Any, Any], ndim: int) -> tuple[Any, Any]:
+def _definite_shapes(operands: tuple[Any, Any], ndim: int) -> Any:
     batch, given = batch_shape(operands, ndim), jax.tree.leaves(operands)[0]
     n = given.shape[-2]
-    return jax.ShapeDtypeStruct((*batch, n, n), given.dtype), jax.ShapeDtypeStruct(batch, jnp.int8)
+    array: type = jax.ShapeDtypeStruct
+    return Whitening(array((*batch, n, n), given.dtype), array(batch, jnp.int8))
 
 
-def _definite_tangents(operands: Any, d_operands: Any, result: Any) -> tuple[Array | None, None]:
-    (matrix, factor), (d_matrix, d_factor), (T, status) = operands, d_operands, result
+def _definite_tangents(operands: Any, d_operands: Any, result: Whitening) -> Any:
+    (matrix, factor), (d_matrix, d_factor), (W, status) = operands, d_operands, result
     valid = (status == Status.OK.value)[..., None, None]
-    if matrix is not None:
-        if d_matrix is None:
-            return None, None
-        half = solve_lower(T, hermitian(solve_lower(T, jnp.where(valid, d_matrix, 0)))) / 2
+    if matrix is None:
+        half = matmul(
+            matmul(W, jnp.where(valid, d_factor, 0)), hermitian(matmul(W, finite(factor)))
+        )
+    elif d_matrix is not None:
+        half = matmul(matmul(W, jnp.where(valid, d_matrix, 0)), hermitian(W)) / 2
     else:
-        d_factor = jnp.where(valid, d_factor, 0)
-        half = matmul(solve_lower(T, d_factor), hermitian(solve_lower(T, finite(factor))))
-    return jnp.where(valid, matmul(T, hermitian(upper_half(half + hermitian(half)))), 0), None
+        return result._make([None, None])
+    change = -matmul(hermitian(upper_half(half + hermitian(half))), W)
+    return result._make([jnp.where(valid, change, 0), None])
 
 
 class Semidefinite(NamedTuple):
@@ -163,7 +183,5 @@ def _semidefinite_shapes(matrix: Any, ndim: int) -> Any:
     return Semidefinite(square, square, square, null, status)
 
 
-_definite_root = BatchedPrimitive(
-    "jaxest_cholesky", _definite, _definite_shapes, _definite_tangents
-)
+_whitening = BatchedPrimitive("jaxest_cholesky", _definite, _definite_shapes, _definite_tangents)
 _semidefinite_root = BatchedPrimitive("jaxest_root", _semidefinite, _semidefinite_shapes)

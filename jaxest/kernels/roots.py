@@ -109,9 +109,9 @@ def _definite_tangents(operands: Any, d_operands: Any, result: Whitening) -> Any
     elif d_matrix is not None:
         half = matmul(matmul(W, jnp.where(valid, d_matrix, 0)), hermitian(W)) / 2
     else:
-        return result._make([None, None])
+        return Whitening._make([None, None])
     change = -matmul(hermitian(upper_half(half + hermitian(half))), W)
-    return result._make([jnp.where(valid, change, 0), None])
+    return Whitening._make([jnp.where(valid, change, 0), None])
 
 
 class Semidefinite(NamedTuple):

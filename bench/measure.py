@@ -118,7 +118,7 @@ def run_contender(contender: Contender, case: Case, budget: float) -> Record:
         "first_seconds": first / contender.share,
         "compile_seconds": max(0.0, first - warm),
         "error": error_size,
-        "accurate": error_size <= case.tolerance,
+        "accurate": bool(error_size <= case.tolerance),
     }
     if contender.group == "jaxest" and case.input_bytes:
         peak, outputs = peak_bytes(call)

@@ -1,6 +1,8 @@
 """Shared by the tests and by the examples in the docstrings."""
 
+import gc
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,6 +19,16 @@ jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
     doctest_namespace.update(np=np, jaxest=jaxest)
+
+
+@pytest.fixture(autouse=True)
+def _release_compiled_code():
+    """Every compiled kernel holds memory maps, and Linux aborts a process at 65,530 of them."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

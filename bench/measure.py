@@ -142,6 +142,7 @@ def run_case(suite: str, case: Case, budget: float) -> Record:
         gc.collect()
         time.sleep(0.05)  # the last contender's threads spin for a moment
         records.append(run_contender(contender, case, budget))
+    jax.clear_caches()  # compiled kernels hold memory maps, of which a process has only so many
     ours = records[0]
     best: dict[str, float] = {}
     for record in records[1:]:

@@ -1,5 +1,6 @@
 """Results as pictures."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,12 @@ def throughput(axes: Any, records: list[Record]) -> None:
 
 def speed_up(axes: Any, records: list[Record]) -> None:
     records = [r for r in records if r["dtype"] == "float64" and "stock" in r["ratios"]]
-    n, p, ratio = zip(*((r["n"], r["p"], r["ratios"]["stock"]) for r in records), strict=True)
+    # Shapes too close to tell apart show the least of their ratios.
+    records.sort(key=lambda r: -r["ratios"]["stock"])
+    apart = {(round(2 * math.log(r["n"])), round(4 * math.log(r["p"]))): r for r in records}
+    n, p, ratio = zip(
+        *((r["n"], r["p"], r["ratios"]["stock"]) for r in apart.values()), strict=True
+    )
     axes.scatter(n, p, c=ratio, s=330, cmap="Greens", norm=LogNorm(0.5, 200), edgecolors="grey")
     for x, y, value in zip(n, p, ratio, strict=True):
         axes.annotate(f"{value:.2g}", (x, y), ha="center", va="center", fontsize="small")

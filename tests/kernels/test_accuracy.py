@@ -1,6 +1,7 @@
 """The contract: within 10× of Householder QR in the same precision, or within 100 ulp."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,12 +88,17 @@ def test_every_condition_in_one_batch(rng, dtype, n, p):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("masked", [False, True])
 def test_one_design(rng, dtype, masked):
+    """Over several designs: one design's rounding is a single draw, for us and for `gels` alike."""
     for kappa in conditions(dtype):
-        X = with_spectrum(rng, 1, 30, 4, kappa, dtype)
+        X = with_spectrum(rng, 5, 30, 4, kappa, dtype).repeat(16, axis=0)
         for noise in 0.01, 1000 * np.finfo(dtype).eps:
-            y = responses(rng, X.repeat(40, axis=0), noise)
-            fit = jaxest.lse(X[0], y, scale=1, where=np.ones(y.shape, bool) if masked else None)
-            assert_as_accurate_as_qr(fit, X[0], y)
+            y, where = responses(rng, X, noise), np.ones((16, 30), bool) if masked else None
+            fits = [jaxest.lse(X[i], y[i : i + 16], scale=1, where=where) for i in range(0, 80, 16)]
+            joined = {
+                k: np.concatenate([getattr(fit, k) for fit in fits])
+                for k in ("coef", "rss", "stderr", "ok")
+            }
+            assert_as_accurate_as_qr(SimpleNamespace(**joined), X, y)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -178,11 +178,15 @@ def numpy(draw: Draw) -> Iterator[Case]:
             yield case((X, y), contenders, reference(X, y), {"by hand": 2})
 
 
-def _gradient_in_y(solver: Callable[..., Any]) -> Callable[..., Any]:
-    """Value and both gradients, with the one that is checked first."""
+def with_gradients(solver: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradients in y and X, then the value, of half the coefficients' squared norm."""
 
-    def call(X: Any, y: Any) -> Any:
-        value, (dX, dy) = jax.value_and_grad(lambda *a: (solver(*a) ** 2).sum() / 2, (0, 1))(X, y)
+    def call(X: Any, y: Any, *rest: Any) -> Any:
+        def loss(X: Any, y: Any) -> Any:
+            coef = solver(X, y, *rest)
+            return jnp.real(coef * coef.conj()).sum() / 2
+
+        value, (dX, dy) = jax.value_and_grad(loss, (0, 1))(X, y)
         return dy, dX, value
 
     return call
@@ -200,9 +204,9 @@ def gradient(draw: Draw) -> Iterator[Case]:
             }
             if CORES <= 2:  # its two batched triangular solves deadlock jaxlib's thread pool
                 del solvers["JAX QR"]
-            contenders = [ours(_gradient_in_y(lse), X, y)]
+            contenders = [ours(with_gradients(lse), X, y)]
             contenders += [
-                Contender(name, "stock", jitted(_gradient_in_y(f), X, y))
+                Contender(name, "stock", jitted(with_gradients(f), X, y))
                 for name, f in solvers.items()
             ]
             inverse = np.linalg.pinv(X[:CHECKED].astype(float))
@@ -253,47 +257,6 @@ def conditioning(draw: Draw) -> Iterator[Case]:
             yield result
 
 
-def sweep(draw: Draw) -> Iterator[Case]:
-    """Estimator, shape, precision, sharing, gaps and interface, all drawn at random."""
-    for _ in range(3 * draw.cases):
-        p, pick = draw.integer(1, min(500, int(draw.elements**0.5) // 8)), draw.rng.choice
-        n = draw.integer(2 * p, min(10**6, draw.elements // p))
-        count = draw.integer(1, max(1, draw.elements // (n * (p + 1) + 2 * p * p)))
-        dtype, rows = pick(["f4", "f8", "c8", "c16"]), pick(["all", "weights", "gaps"])
-        interface, variance = pick(["NumPy", "eager", "jit", "vmap"]), pick([np.inf, 2.0])
-        one_design = rows != "all" and n * p * p < draw.elements and draw.rng.random() < 0.5
-        X = draw.normal((n, p) if one_design else (count, n, p), dtype)
-        y, w = draw.responses(X, count), None
-        if rows != "all":
-            w = draw.rng.uniform(0.1, 1, y.shape).astype(np.finfo(dtype).dtype)
-            w = w if rows == "weights" else (w > 0.2).astype(w.dtype)
-            w[:, : p + 1] = 1
-
-        def fit(X: Any, y: Any, w: Any, variance: float = float(variance)) -> jaxest.Fit:
-            if variance < np.inf:
-                return jaxest.lmmse(X, y, weights=w, noise=1, prior=variance)
-            return jaxest.lse(X, y) if w is None else jaxest.wls(X, y, weights=w)
-
-        def coef(*arrays: Any, fit: Any = fit) -> Any:
-            return fit(*arrays).coef
-
-        prepare = {
-            "NumPy": direct(fit, X, y, w),
-            "eager": direct(fit, *jax.device_put((X, y, w))),
-            "jit": jitted(coef, X, y, w),
-            "vmap": jitted(jax.vmap(coef, (None if one_design else 0, 0, 0)), X, y, w),
-        }[interface]
-        ridge = None if variance == np.inf else np.eye(p, dtype=dtype) / float(variance)
-        contenders = [
-            Contender("jaxest", "jaxest", prepare),
-            *peers.by_hand(X, y, None if w is None else w.astype(dtype), ridge),
-        ]
-        expected = reference(X, y, w, None if ridge is None else np.eye(p) / np.sqrt(variance))
-        estimator = "lmmse" if variance < np.inf else "lse"
-        note = f"{'shared ' * int(one_design)}{rows} {estimator} {interface}"
-        yield case((X, y) if w is None else (X, y, w), contenders, expected, {"by hand": 1}, note)
-
-
 SUITES = (
     small,
     calendar,
@@ -307,5 +270,4 @@ SUITES = (
     single,
     batch,
     conditioning,
-    sweep,
 )

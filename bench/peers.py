@@ -38,38 +38,71 @@ def lineax_qr(X: Array, y: Array) -> Array:
 
 def _jax_cholesky(gram: Array, moment: Array) -> Array:
     lower = jax.lax.linalg.cholesky(gram, symmetrize_input=False)
-    return cho_solve((lower, True), moment[..., None])[..., 0]
+    return cho_solve((lower, True), moment)
 
 
 def _torch_cholesky(gram: Any, moment: Any) -> Any:
     import torch
 
-    return torch.cholesky_solve(moment[..., None], torch.linalg.cholesky_ex(gram).L)[..., 0]
+    return torch.cholesky_solve(moment, torch.linalg.cholesky_ex(gram).L)
 
 
-def _numpy_solve(gram: np.ndarray, moment: np.ndarray) -> np.ndarray:
-    # NumPy has no batched triangular solve, and one LU beats Cholesky with two of them.
-    return np.linalg.solve(gram, moment[..., None])[..., 0]
+def _moments(X: Any, y: Any, w: Any) -> tuple[Any, Any]:
+    left = X.conj()
+    if X.ndim == 3:
+        left = left if w is None else left * w[..., None]
+        return left.mT @ X, (y[:, None, :] @ left)[:, 0]
+    if w is None:
+        return left.mT @ X, y @ left
+    n, p = X.shape  # one design, with weights per problem: every Gram matrix in one product
+    pairs = (left[:, :, None] * X[:, None, :]).reshape(n, p * p)
+    return ((w if w.dtype == X.dtype else w + 0j) @ pairs).reshape(-1, p, p), (w * y) @ left
 
 
 def normal_equations(
-    solve: Callable[..., Any], X: Any, y: Any, w: Any = None, ridge: Any = None
+    solve: Callable[..., Any],
+    X: Any,
+    y: Any,
+    w: Any = None,
+    ridge: Any = None,
+    whitener: Any = None,
 ) -> Any:
-    """The same lines for JAX, PyTorch and NumPy. `ridge` is the prior's precision at unit noise."""
+    """The same lines for JAX, PyTorch and NumPy.
+
+    `ridge` is the prior's precision at unit noise. `whitener` is a matrix, or an AR(1) coefficient.
+    """
     with jax.default_matmul_precision("highest"):
-        left = X.conj()
-        if X.ndim == 2:  # one design, with weights per problem: every Gram matrix in one product
-            n, p = X.shape
-            gram = (w @ (left[:, :, None] * X[:, None, :]).reshape(n, p * p)).reshape(-1, p, p)
-            moment = (w * y) @ left
+        if whitener is None:
+            gram, moment = _moments(X, y, w)
+        elif np.ndim(whitener) == 2:
+            gram, moment = _moments(whitener @ X, y @ whitener.mT, w)
         else:
-            left = left if w is None else left * w[..., None]
-            gram, moment = left.mT @ X, (y[:, None, :] @ left)[:, 0]
-    return solve(gram if ridge is None else gram + ridge, moment)
+            a = whitener
+            first = _moments(X[..., :1, :], y[:, :1], w)
+            rest = _moments(X[..., 1:, :] - a * X[..., :-1, :], y[:, 1:] - a * y[:, :-1], w)
+            gram, moment = ((1 - a * a) * f + r for f, r in zip(first, rest, strict=True))
+    gram = gram if ridge is None else gram + ridge
+    return solve(gram, moment.mT).mT if gram.ndim == 2 else solve(gram, moment[..., None])[..., 0]
+
+
+def bincount_by_hand(
+    X: np.ndarray, y: np.ndarray, groups: np.ndarray, w: Any = None, ridge: Any = None
+) -> np.ndarray:
+    p = X.shape[1]
+    sums = np.empty((groups.max() + 1, p, p + 1))
+    for i in range(p):
+        left = X[:, i] if w is None else w * X[:, i]
+        for j, column in list(enumerate([*X.T, y]))[i:]:
+            sums[:, i, j] = np.bincount(groups, left * column)
+            if j < p:
+                sums[:, j, i] = sums[:, i, j]
+    gram = sums[..., :p] if ridge is None else sums[..., :p] + ridge
+    return np.linalg.solve(gram, sums[..., p:])[..., 0]
 
 
 jax_by_hand = functools.partial(normal_equations, _jax_cholesky)
-numpy_by_hand = functools.partial(normal_equations, _numpy_solve)
+# NumPy has no batched triangular solve, and one LU beats Cholesky with two of them.
+numpy_by_hand = functools.partial(normal_equations, np.linalg.solve)
 
 
 def on_torch(function: Callable[..., Any], *arrays: Any) -> Callable[[], Callable[[], Any]]:
@@ -79,7 +112,7 @@ def on_torch(function: Callable[..., Any], *arrays: Any) -> Callable[[], Callabl
         on_gpu = jax.default_backend() == "gpu"
         torch.set_float32_matmul_precision("highest")
         tensors = [
-            None if a is None else torch.from_numpy(a).to("cuda" if on_gpu else "cpu")
+            torch.from_numpy(a).to("cuda" if on_gpu else "cpu") if isinstance(a, np.ndarray) else a
             for a in arrays
         ]
 
@@ -139,14 +172,17 @@ def stock(X: np.ndarray, y: np.ndarray, share: float = 1.0) -> list[Contender]:
     return contenders
 
 
-def by_hand(X: np.ndarray, y: np.ndarray, w: Any = None, ridge: Any = None) -> list[Contender]:
-    torch_by_hand = functools.partial(normal_equations, _torch_cholesky)
+def named(library: str, prepare: Callable[[], Callable[[], Any]]) -> Contender:
+    return Contender(f"{library} by hand", "by hand", prepare)
+
+
+def by_hand(*arrays: Any, from_numpy: bool = False) -> list[Contender]:
+    """On the arguments of `normal_equations`. With `from_numpy`, JAX's time includes its copies."""
+    on_jax = direct(jax.jit(jax_by_hand), *arrays) if from_numpy else jitted(jax_by_hand, *arrays)
     contenders = [
-        Contender("JAX by hand", "by hand", jitted(jax_by_hand, X, y, w, ridge)),
-        Contender("torch by hand", "by hand", on_torch(torch_by_hand, X, y, w, ridge)),
+        named("JAX", on_jax),
+        named("torch", on_torch(functools.partial(normal_equations, _torch_cholesky), *arrays)),
     ]
     if jax.default_backend() == "cpu":
-        contenders.append(
-            Contender("NumPy by hand", "by hand", direct(numpy_by_hand, X, y, w, ridge))
-        )
+        contenders.append(named("NumPy", direct(numpy_by_hand, *arrays)))
     return contenders

@@ -6,7 +6,7 @@ from collections import defaultdict
 from bench.measure import Record
 
 HEADER = (
-    f"{'case':<44}{'ms':>9}{'problems/s':>11}{'compile':>8}{'bandw.':>7}{'memory':>7}  speed-up"
+    f"{'case':<62}{'ms':>9}{'problems/s':>11}{'compile':>8}{'bandw.':>7}{'memory':>7}  speed-up"
 )
 
 
@@ -19,7 +19,7 @@ def row(record: Record) -> str:
     share = f"{ours['bandwidth_share']:.0%}" if "bandwidth_share" in ours else "-"
     memory = f"{ours['memory']:.2f}×" if "memory" in ours else "-"
     line = (
-        f"{record['case']:<44}{ours['seconds'] * 1e3:>9.3f}{record['problems_per_second']:>11.2e}"
+        f"{record['case']:<62}{ours['seconds'] * 1e3:>9.3f}{record['problems_per_second']:>11.2e}"
         f"{ours['compile_seconds']:>7.1f}s{share:>7}{memory:>7}  {', '.join(ratios)}"
     )
     return line if ours["accurate"] else f"{line}  WRONG ANSWER ({ours['error']:.1e})"
@@ -62,7 +62,7 @@ def comparison(first: Record, second: Record) -> str:
     common = [name for name in a if name in b]
     if not common:
         return "The runs have no case in common. Give both the same suites, --seed and --size."
-    lines = [f"{'case':<50}{'first, ms':>11}{'second, ms':>12}{'first/second':>14}"]
-    lines += [f"{k:<50}{a[k] * 1e3:>11.3f}{b[k] * 1e3:>12.3f}{a[k] / b[k]:>13.2f}×" for k in common]
+    lines = [f"{'case':<72}{'first, ms':>11}{'second, ms':>12}{'first/second':>14}"]
+    lines += [f"{k:<72}{a[k] * 1e3:>11.3f}{b[k] * 1e3:>12.3f}{a[k] / b[k]:>13.2f}×" for k in common]
     mean = statistics.geometric_mean(a[k] / b[k] for k in common)
     return "\n".join([*lines, f"Geometric mean: {mean:.2f}×"])

@@ -14,6 +14,7 @@ import numpy as np
 import jaxest
 from bench.data import CHECKED, Draw, reference
 from bench.measure import Case, Contender, SelfTimed, direct, jitted
+from bench.peers import bincount_by_hand
 
 LME4 = """
 suppressMessages(library(lme4))
@@ -132,16 +133,6 @@ def _polars_ols(X: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> Call
     return lambda: table.group_by("g").agg(fit.first().alias("f")).sort("g")["f"].struct.unnest()
 
 
-def _bincount(X: np.ndarray, y: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    sums = np.empty((groups.max() + 1, 3, 4))
-    for i in range(3):
-        for j, column in list(enumerate([*X.T, y]))[i:]:
-            sums[:, i, j] = np.bincount(groups, X[:, i] * column)
-            if j < 3:
-                sums[:, j, i] = sums[:, i, j]
-    return np.linalg.solve(sums[..., :3], sums[..., 3:])[..., 0]
-
-
 def table(draw: Draw) -> Iterator[Case]:
     """A long table in random order, with 100 rows per group and p = 3."""
     count = draw.scaled(100_000) * draw.growth
@@ -150,7 +141,7 @@ def table(draw: Draw) -> Iterator[Case]:
     contenders = [
         ours(lambda: jaxest.lse(X, y, groups=groups)),
         peer("polars-ols", lambda: _polars_ols(X, y, groups)),
-        peer("bincount", direct(_bincount, X, y, groups)),
+        peer("bincount", direct(bincount_by_hand, X, y, groups)),
     ]
     expected = [np.linalg.lstsq(X[rows], y[rows])[0] for rows in (groups == g for g in range(10))]
     size = X.nbytes + y.nbytes + groups.nbytes

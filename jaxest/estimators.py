@@ -9,6 +9,7 @@ from jaxest import failures, fitting, planning
 from jaxest import groups as grouping
 from jaxest.checks import NanPolicy, check, check_choice, require_variance
 from jaxest.covariance import AR, Covariance, is_correlated
+from jaxest.eager import checked_once
 from jaxest.fit import Fit
 from jaxest.problem import Options, Problem, is_wide, run_problem
 
@@ -16,6 +17,7 @@ Robust = Literal["HC0", "HC1", "HC2", "HC3"] | None
 Scale = ArrayLike | Literal["estimate"] | None
 
 
+@checked_once
 def lse(
     X: ArrayLike,
     y: ArrayLike,
@@ -57,6 +59,7 @@ def lse(
     )
 
 
+@checked_once
 def wls(
     X: ArrayLike,
     y: ArrayLike,
@@ -95,6 +98,7 @@ def wls(
     )
 
 
+@checked_once
 def lmmse(
     X: ArrayLike,
     y: ArrayLike,

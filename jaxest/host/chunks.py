@@ -14,7 +14,7 @@ from jaxest.host.stored import Stored
 from jaxest.kernels.batches import batch_shape
 from jaxest.kernels.route import CPU
 
-CPU_CHUNK_BYTES = CPU.chunk_bytes  # copies of this size stay in the cache, and reuse their memory
+CPU_CHUNK_BYTES = 2 * CPU.chunk_bytes  # such copies stay in the cache, and reuse their memory
 ACCELERATOR_CHUNK_BYTES = 256 << 20
 BLOCK_BYTES = 64 << 20  # read from storage at a time
 IN_FLIGHT = 2  # chunks on the device while the next one is copied
@@ -174,7 +174,9 @@ def _chunk_shape(leaves: list[np.ndarray], batch: tuple[int, ...], work: int) ->
     each = (sum(leaf.nbytes for leaf in leaves) - shared) // total + 8 * work + 1
     budget = CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_BYTES
     # Every chunk factors what is shared again, so a chunk is large beside that.
-    room = _power_of_two(max(budget, min(64 * shared, 256 << 20), each) // each)
+    least = max(budget // 8, min(64 * shared, 256 << 20), each) // each
+    # The last chunk is padded, which wastes little once there are several.
+    room = _power_of_two(max(least, min(total // 4, budget // each)))
     shape = []
     for size in reversed(batch):
         # A chunk of length 1 could not show which results are shared along its axis.

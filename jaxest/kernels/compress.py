@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.kernels import householder
-from jaxest.kernels.batches import batch_shape, map_chunks, take
+from jaxest.kernels import householder, qr, small
+from jaxest.kernels.batches import batch_shape, map_chunks
 from jaxest.kernels.dense import all_finite, finite, hermitian
 from jaxest.kernels.primitive import BatchedPrimitive
 from jaxest.kernels.product import matmul, matvec
 from jaxest.kernels.projection import design_batch
 from jaxest.kernels.route import Route
+from jaxest.kernels.selection import Selection
 from jaxest.kernels.sums import length, trailing
 from jaxest.kernels.types import Rows, Status, flag, used, weighted
 
@@ -70,7 +71,7 @@ def factorise(A: Array) -> tuple[Array, Array]:
 
 
 def _factorise_implementation(A: Array, ndim: int, route: Route) -> tuple[Array, Array]:
-    Q, R = householder.orthogonal_factors(route.widen(A).reshape(-1, *A.shape[ndim:]), route)
+    Q, R = qr.orthogonal_factors(route.widen(A).reshape(-1, *A.shape[ndim:]), A.dtype, route)
     return Q.reshape(A.shape).astype(A.dtype), R.reshape(A.shape[:ndim] + R.shape[1:]).astype(
         A.dtype
     )
@@ -115,16 +116,27 @@ def _chunked_implementation(rows: Rows, ndim: int, route: Route) -> tuple[Array,
     batch, (n, p) = batch_shape(rows, ndim), rows.X.shape[-2:]
 
     def chunk(start: Array, count: int) -> tuple[Array, Array]:
-        T, _, negative, nonfinite = householder.triangle_of(
-            lambda *window: take(rows.window(*window), batch, start, count), n, route
-        )
-        status = householder.faults(
-            take(rows, batch, start, count), None, jnp.ones(count), negative, nonfinite
-        )
+        problems = Selection(rows, batch, start, count)
+        if count >= small.LANES and p < qr.NARROW:
+            T, negative, nonfinite = _narrow(problems.rows(), route)
+        else:
+            T, _, negative, nonfinite = householder.triangle_of(problems, route)
+        status = householder.faults(problems.rows(), None, jnp.ones(count), negative, nonfinite)
         return jnp.where(trailing(status, T) == Status.OK, T, 0).astype(rows.X.dtype), status
 
     T, status = map_chunks(chunk, math.prod(batch), route.chunk_bytes // (24 * (n + p) * (p + 1)))
     return T.reshape(batch + T.shape[1:]), status.reshape(batch)
+
+
+def _narrow(rows: Rows, route: Route) -> tuple[Array, Array, Array]:
+    """The triangles, whether a weight is negative, and whether a value is not finite."""
+    dtype = route.working_dtype(rows.X)
+    w, columns = rows.weight(dtype), [*jnp.unstack(rows.X, axis=-1), rows.y]
+    root = None if w is None or rows.weights is None else jnp.sqrt(w)
+    columns = [weighted(root, used(w, column.astype(dtype))) for column in columns]
+    T = qr.narrow_triangle(jnp.broadcast_arrays(*columns), route)
+    negative = jnp.zeros(1, bool) if root is None else (w < 0).any(-1)
+    return T, negative, ~all_finite(T, (1, 2))
 
 
 def _chunked_shapes(rows: Rows, ndim: int) -> tuple[Any, Any]:

@@ -11,32 +11,43 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.kernels.sums import abs2, row_sums, total, trailing
+from jaxest.kernels import small
+from jaxest.kernels.dense import as_reals, complex_cross, times
+from jaxest.kernels.route import Route
+from jaxest.kernels.selection import Selection
+from jaxest.kernels.sums import BLOCK, abs2, row_sums, total, trailing
 from jaxest.kernels.types import Rows, used, weighted
 
-FUSED = 20  # up to this many columns, loops over the rows beat a batched matrix product
-ONE_LOOP = 9  # up to this many, one loop forms every sum
+FUSED = 20  # up to this many real columns, loops over short rows beat a batched matrix product
+ONE_LOOP = 9  # up to this many columns, one loop forms every sum, and wins on long rows too
 TILE = 5  # past that, each loop pairs two groups of columns, so that its sums stay in registers
+WIDE = 128  # from this many, a single matrix product keeps every core busy
 
 
 class Moments(NamedTuple):
-    system: Array  # (p, p + 1, batch): XᴴW[X y]
+    gram: Array  # (p, p, batch): XᴴWX
+    moment: Array  # (p, batch): XᴴWy
     energy: Array  # yᴴWy
-    nobs: Array
-    negative: Array  # whether any weight is
+    census: Array  # the number of rows in use, or NaN if a weight is negative
+
+
+def is_fused(X: Array) -> bool:
+    (n, p), parts = X.shape[-2:], 2 if jnp.iscomplexobj(X) else 1
+    return p * parts <= (FUSED if n <= 4 * BLOCK else ONE_LOOP)
 
 
 def moments(
-    rows: Rows,
+    chunk: Selection,
     dtype: jnp.dtype,
+    route: Route,
     centre: Array | None = None,
     basis: Array | None = None,
     triangular: bool = False,
 ) -> Moments:
     """The moments of the design X @ basis and the response y − X @ centre."""
-    p = rows.X.shape[-1]
-    if p > (FUSED if basis is None else ONE_LOOP):
-        return _by_matmul(rows, dtype, centre, basis)
+    rows, p = chunk.rows(), chunk.whole.X.shape[-1]
+    if not is_fused(rows.X) or (basis is not None and p > ONE_LOOP):
+        return _by_matmul(chunk, dtype, route, centre, basis)
 
     def terms(pairs: list[tuple[int, int]], block: Rows) -> list[Array]:
         columns, y = _columns(block, dtype, centre)
@@ -51,7 +62,7 @@ def moments(
         products = [
             (_real_product if i == j else jnp.multiply)(left[i], columns[j]) for i, j in pairs
         ]
-        return products + (_census(w) if (p, p) in pairs else [])
+        return products + ([_census(w)] if w is not None and (p, p) in pairs else [])
 
     entry: dict[tuple[int, int], Array] = {}
     groups = np.array_split(range(p + 1), 1 if p <= ONE_LOOP else -(-(p + 1) // TILE))
@@ -59,11 +70,15 @@ def moments(
         pairs = [(i, j) for i in first.tolist() for j in second.tolist() if i <= j]
         sums = row_sums(functools.partial(terms, pairs), rows._replace(status=None), axis=1)
         entry |= dict(zip(pairs, sums, strict=False))
-    entries = [
-        entry[i, j] if i <= j else jnp.conj(entry[j, i]) for i in range(p) for j in range(p + 1)
-    ]
-    system = jnp.concatenate(jnp.broadcast_arrays(*entries)).reshape(p, p + 1, -1)
-    return _with_counts(system, sums[len(pairs) - 1 :], rows)
+
+    def stacked(*columns: int) -> Array:
+        entries = [
+            entry[i, j] if i <= j else jnp.conj(entry[j, i]) for i in range(p) for j in columns
+        ]
+        return jnp.concatenate(jnp.broadcast_arrays(*entries)).reshape(p, len(columns), -1)
+
+    census = sums[-1] if len(sums) > len(pairs) else _count(rows.y, None)
+    return Moments(stacked(*range(p)).astype(dtype), stacked(p)[:, 0], entry[p, p], census)
 
 
 def _columns(block: Rows, dtype: jnp.dtype, centre: Array | None) -> tuple[list[Array], Array]:
@@ -78,38 +93,59 @@ def _real_product(a: Array, b: Array) -> Array:
     return a.real * b.real - a.imag * b.imag if jnp.iscomplexobj(a) else a * b
 
 
-def _census(w: Array | None) -> list[Array]:
-    """The terms of the number of rows in use, which is NaN if a weight is negative."""
-    return [] if w is None else [jnp.where(w < 0, jnp.nan, (w != 0).astype(w.dtype))]
+def _census(w: Array) -> Array:
+    return jnp.where(w < 0, jnp.nan, (w != 0).astype(w.dtype))
 
 
-def _with_counts(system: Array, sums: list[Array], rows: Rows) -> Moments:
-    energy, nobs, *_ = *sums, jnp.full(1, rows.y.shape[-1], sums[0].dtype)
-    return Moments(system, energy, jnp.nan_to_num(nobs), jnp.isnan(nobs))
+def _count(y: Array, w: Array | None) -> Array:
+    return jnp.full(1, y.shape[-1], y.real.dtype) if w is None else _census(w).sum(-1)
 
 
-def _energy_and_census(y: Array, w: Array | None) -> list[Array]:
-    return [term.sum(-1) for term in (weighted(w, abs2(used(w, y))), *_census(w))]
+def _energy(y: Array, w: Array | None) -> Array:
+    return weighted(w, abs2(used(w, y))).sum(-1)
 
 
 def _centred(X: Array, y: Array, centre: Array | None) -> Array:
     if centre is None:
         return y
-    return y - (centre.T @ X[0].T if len(X) == 1 else (X * centre.T[:, None]).sum(-1))
+    if len(X) == 1 < centre.shape[1]:
+        return y - times(centre.T, X[0].T)
+    if jnp.iscomplexobj(X):
+        return y - times(X, centre.T[..., None])[..., 0]
+    return y - (X * centre.T[:, None]).sum(-1)
 
 
-def _by_matmul(rows: Rows, dtype: jnp.dtype, centre: Array | None, basis: Array | None) -> Moments:
-    X, w = rows.X.astype(dtype), rows.weight(dtype)
-    y = _centred(X, rows.y.astype(dtype), centre)
-    if basis is not None:
-        X = jnp.einsum("bni,ijb->bnj", X, basis)
-    column_w = None if w is None else w[..., None]
-    X = used(column_w, X)
-    left = jnp.conj(weighted(column_w, X))
-    gram, moment = left.mT @ X, used(w, y)[:, None] @ left
-    gram = jnp.broadcast_to(gram, moment.shape[:1] + gram.shape[1:])
-    system = jnp.moveaxis(jnp.concatenate([gram, moment.mT], axis=2), 0, -1)
-    return _with_counts(system, _energy_and_census(y, w), rows)
+def _stretch(X: Array, dtype: jnp.dtype, route: Route) -> int:
+    """The rows of one problem that fill a chunk."""
+    return max(4 * BLOCK, route.chunk_bytes // (X.shape[-1] * dtype.itemsize))
+
+
+def _by_matmul(
+    chunk: Selection, dtype: jnp.dtype, route: Route, centre: Array | None, basis: Array | None
+) -> Moments:
+    (n, p), limit = chunk.whole.X.shape[-2:], _stretch(chunk.whole.X, dtype, route)
+    # Long rows go in pieces, which keep the sums accurate and give each core its own.
+    pieces = 1 if p >= WIDE else -(-min(n, limit) // (4 * BLOCK))
+
+    def sums(rows: Rows) -> tuple[Array, Array, Array, Array]:
+        X, w = rows.X.astype(dtype), rows.weight(dtype)
+        y = _centred(X, rows.y.astype(dtype), centre)
+        if basis is not None:
+            X = times(X, jnp.moveaxis(basis, -1, 0))
+        X, Y = as_reals(X), as_reals(y[..., None])
+        if w is not None:
+            root = None if rows.weights is None else jnp.sqrt(w)[..., None]
+            X, Y = (weighted(root, used(w[..., None], a)) for a in (X, Y))
+        X, Y = (a.reshape(len(a), pieces, -1, a.shape[-1]) for a in (X, Y))
+        flat = X.reshape(-1, *X.shape[2:])  # with two batch axes, XLA would transpose a copy
+        gram = (flat.mT @ flat).reshape(len(X), pieces, *flat.shape[-1:] * 2).sum(1)
+        moment = (Y.mT @ X).sum(1).mT
+        return gram, moment, (Y * Y).sum((1, 2, 3)), _count(y, w)
+
+    gram, moment, energy, census = chunk.summed(sums, limit, pieces)
+    if dtype.kind == "c":
+        gram, moment = complex_cross(gram), complex_cross(moment)
+    return Moments(jnp.moveaxis(gram, 0, -1), moment[..., 0].T, energy, census)
 
 
 class SharedDesign(NamedTuple):
@@ -149,30 +185,31 @@ def shared_moments(design: SharedDesign, rows: Rows, centre: Array | None) -> tu
     y = _centred(design.Q[None], rows.y.astype(dtype), centre) + design.spoil
     if w is None:
         pairs = design.products.sum(1, keepdims=True)
+    elif p <= small.UNROLLED and dtype.kind != "c":  # straight into the layout that is wanted
+        pairs = jnp.einsum("kn,bn->kb", design.products, w)
     else:
-        pairs = jnp.einsum("kn,bn->kb", design.products, w.astype(dtype))
-    moment = jnp.einsum("ni,bn->ib", jnp.conj(design.Q), weighted(w, used(w, y)))
-    pairs = jnp.broadcast_to(pairs, (len(pairs), moment.shape[1]))
+        pairs = times(w, design.products.T).T
+    moment = times(weighted(w, used(w, y)), jnp.conj(design.Q)).T
 
     slot = np.zeros((p, p), int)
     i, j = np.triu_indices(p)
     slot[i, j] = slot[j, i] = np.arange(len(i))
     gram = jnp.where(np.tri(p, k=-1, dtype=bool)[..., None], jnp.conj(pairs[slot]), pairs[slot])
-    system = jnp.concatenate([gram, moment[:, None]], axis=1)
-    sums = _energy_and_census(y, w)
-    if rows.weights is None:
-        sums[1:] = [jnp.real(pairs[-1])]
-    return _with_counts(system, sums, rows), jnp.real(pairs[-p - 1 : -1])
+    census = jnp.real(pairs[-1]) if rows.weights is None else _count(y, w)
+    return Moments(gram, moment, _energy(y, w), census), jnp.real(pairs[-p - 1 : -1])
 
 
-def residual_squares(rows: Rows, dtype: jnp.dtype, coef: Array) -> Array:
+def residual_squares(chunk: Selection, dtype: jnp.dtype, route: Route, coef: Array) -> Array:
     """Σ w|y − X @ coef|²."""
-    if rows.X.shape[-1] > FUSED:
+
+    def by_matmul(rows: Rows) -> Array:
         residual = _centred(rows.X.astype(dtype), rows.y.astype(dtype), coef)
-        return _energy_and_census(residual, rows.weight(dtype))[0]
+        return _energy(residual, rows.weight(dtype))
 
     def terms(block: Rows) -> list[Array]:
         w = block.weight(dtype)
         return [weighted(w, abs2(used(w, _columns(block, dtype, coef)[1])))]
 
-    return row_sums(terms, rows._replace(status=None), axis=1)[0]
+    if not is_fused(chunk.whole.X):
+        return chunk.summed(by_matmul, _stretch(chunk.whole.X, dtype, route))
+    return row_sums(terms, chunk.rows()._replace(status=None), axis=1)[0]

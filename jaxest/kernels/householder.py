@@ -1,20 +1,18 @@
 """Householder QR of the rows: the rescue of hard problems, and one design with many responses."""
 
 import functools
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.kernels import triangle
+from jaxest.kernels import qr, triangle
 from jaxest.kernels.batches import batch_shape
-from jaxest.kernels.dense import all_finite
+from jaxest.kernels.dense import all_finite, times
 from jaxest.kernels.route import Route
+from jaxest.kernels.selection import Selection
 from jaxest.kernels.sums import abs2, length
 from jaxest.kernels.triangle import Inverse
 from jaxest.kernels.types import Prior, Rows, Solution, Status, finish, flag, used
-
-Fetch = Callable[[Array, int], Rows]  # from a first row and a count
 
 
 def condition(inflation: Array, p: int) -> Array:
@@ -44,37 +42,6 @@ def whitened(A: Array, w: Array | None) -> tuple[Array, Array, Array, Array]:
     return jnp.where(finite[:, None, None], A, 0), nobs, negative, ~finite
 
 
-def _blocks(A: Array, route: Route) -> Array | None:
-    """Long matrices cut into short ones, so that rounding does not grow with their length."""
-    _, n, p = A.shape
-    block = max(route.qr_rows, 4 * p)
-    return (
-        jnp.pad(A, ((0, 0), (0, -n % block), (0, 0))).reshape(-1, block, p)
-        if n > 2 * block
-        else None
-    )
-
-
-def upper_triangle(A: Array, route: Route) -> Array:
-    """The square R of each A = QR."""
-    count, n, p = A.shape
-    if (blocks := _blocks(A, route)) is not None:
-        return upper_triangle(upper_triangle(blocks, route).reshape(count, -1, p), route)
-    return jnp.pad(jnp.linalg.qr(A, mode="r"), ((0, 0), (0, max(0, p - n)), (0, 0)))
-
-
-def orthogonal_factors(A: Array, route: Route) -> tuple[Array, Array]:
-    """Q and the square R of each A = QR."""
-    count, n, p = A.shape
-    if (blocks := _blocks(A, route)) is not None:
-        inner, triangles = orthogonal_factors(blocks, route)
-        outer, R = orthogonal_factors(triangles.reshape(count, -1, p), route)
-        return (inner @ outer.reshape(-1, p, p)).reshape(count, -1, p)[:, :n], R
-    Q, R = jnp.linalg.qr(A)
-    missing = (0, p - R.shape[1])
-    return jnp.pad(Q, ((0, 0), (0, 0), missing)), jnp.pad(R, ((0, 0), missing, (0, 0)))
-
-
 def respond(
     R: Array, inverse: Inverse, mean: Array | None, c: Array, beyond: Array
 ) -> tuple[Array, ...]:
@@ -83,14 +50,14 @@ def respond(
     `beyond` is the norm of each response's part outside the design's span.
     """
     if mean is not None:
-        c = c - mean @ R.mT
-    t = c @ jnp.conj(inverse.range)
-    shift = c @ (jnp.conj(inverse.range) @ inverse.factor.mT)
+        c = c - times(mean.astype(c.dtype), R.mT)
+    t = times(c, jnp.conj(inverse.range))
+    shift = times(c, jnp.conj(inverse.range) @ inverse.factor.mT)
     return (
         shift if mean is None else mean + shift,
         shift,
-        jnp.hypot(beyond, length(c - t @ inverse.range.mT)),
-        abs2(t @ inverse.penalty.mT).sum(-1),
+        jnp.hypot(beyond, length(c - times(t, inverse.range.mT))),
+        abs2(times(t, inverse.penalty.mT)).sum(-1),
     )
 
 
@@ -123,36 +90,31 @@ def augmented(rows: Rows) -> Array:
     return jnp.concatenate([X, y[..., None]], axis=-1)
 
 
-def triangle_of(fetch: Fetch, n: int, route: Route) -> tuple[Array, ...]:
+def triangle_of(problems: Selection, route: Route) -> tuple[Array, ...]:
     """The triangle of √w [X y] for a block of problems, then the rest of what `whitened` gives.
 
     It goes a stretch of rows at a time, so that a tall problem is never copied whole.
     """
-    X, steps = fetch(jnp.array(0), 1).X, -(-n // (route.rescue_bytes // 8))
-    dtype, p, length = route.working_dtype(X), X.shape[-1], -(-n // steps)
+    dtype, p = route.working_dtype(problems.whole.X), problems.whole.X.shape[-1]
+    steps, read = problems.stretches(max(8 * p, route.chunk_bytes // (32 * (p + 1))))
 
     def reduce(step: Array) -> tuple[Array, ...]:
-        start = jnp.minimum(step * length, n - length)
-        part = fetch(start, length)
-        w = part.weight(dtype)
-        if steps > 1:  # the last stretch overlaps the one before it
-            fresh = start + jnp.arange(length) >= step * length
-            w = jnp.where(fresh[None], 1.0 if w is None else w, 0).astype(jnp.finfo(dtype).dtype)
-        A, *census = whitened(augmented(part).astype(dtype), w)
-        return upper_triangle(A, route), *census
+        part = read(step)
+        A, *census = whitened(augmented(part).astype(dtype), part.weight(dtype))
+        return qr.upper_triangle(A, route), *census
 
     if steps == 1:
         return reduce(jnp.array(0))
     T, nobs, negative, nonfinite = lax.map(reduce, jnp.arange(steps))
-    T = upper_triangle(T.swapaxes(0, 1).reshape(T.shape[1], -1, p + 1), route)
+    T = qr.upper_triangle(T.swapaxes(0, 1).reshape(T.shape[1], -1, p + 1), route)
     return T, nobs.sum(0), negative.any(0), nonfinite.any(0)
 
 
-def solve(fetch: Fetch, n: int, prior: Prior | None, route: Route) -> Solution:
+def solve(problems: Selection, prior: Prior | None, route: Route) -> Solution:
     """Solve a block of problems, whatever their condition, rank or range."""
-    rows = fetch(jnp.array(0), 1)
+    rows = problems.rows()
     p = rows.X.shape[-1]
-    T, nobs, negative, nonfinite = triangle_of(fetch, n, route)
+    T, nobs, negative, nonfinite = triangle_of(problems, route)
     status = faults(rows, prior, nobs, negative, nonfinite)
     T = jnp.broadcast_to(T, (*batch_shape((T, status, prior), 1), p + 1, p + 1))
     R = T[:, :p, :p]

@@ -1,7 +1,8 @@
 """The reduction for a design or weights per problem, which each problem climbs as far as it must.
 
 1. One pass forms the Gram matrix, and Cholesky solves it and estimates its condition.
-2. Where that is not accurate enough, a second pass on the orthogonalised columns repairs it.
+2. Where that is not accurate enough, a second pass repairs it: in double precision if the first was
+   in single, and otherwise on the orthogonalised columns.
 3. What is left is gathered for Householder QR, in `householder.py`.
 """
 
@@ -15,11 +16,14 @@ from jax import Array, lax
 
 from jaxest.kernels import gram, householder, small
 from jaxest.kernels.batches import batch_shape, map_chunks, redo, take
+from jaxest.kernels.dense import square
 from jaxest.kernels.route import Route
+from jaxest.kernels.selection import Selection
 from jaxest.kernels.sums import abs2
 from jaxest.kernels.types import Prior, Rows, Solution, Status, finish
 
 QR_COST = 24  # what QR costs per problem, in second passes
+DIRECT = 1 << 14  # of n p² in all: up to here, QR costs less than the branches that would avoid it
 SHARED_PRODUCTS = 1 << 23  # the most column products to store for a shared design
 
 
@@ -42,47 +46,88 @@ class Limits(NamedTuple):
 
     one_pass: float  # of the inflation
     two_passes: float  # likewise
+    full_rank: float  # likewise
     cancellation: float  # of cancelled / rss
 
     @classmethod
-    def of(cls, rows: Rows, dtype: jnp.dtype) -> "Limits":
+    def of(cls, rows: Rows, dtype: jnp.dtype, route: Route) -> "Limits":
         n, p = rows.X.shape[-2:]
         eps = float(jnp.finfo(dtype).eps)
-        if dtype == rows.y.dtype:
-            # Rounding in a sum grows with the root of its length, up to the longest block.
-            return cls(p + 30 * min(1, 8 / math.sqrt(min(n, 1024))), 2e-3 / eps, 100)
-        # Double sums err by κ² 1e-16, which is below κ 1e-7 until a single design loses rank.
-        return cls(1e11, 1e11, 1e8) if dtype != rows.X.dtype else cls(1e8, 2e-3 / eps, 1e8)
+        if dtype != rows.X.dtype:
+            # Double sums err by κ² 1e-16, which is below κ 1e-7 until a single design loses rank.
+            return cls(1e11, 1e11, 1e11, 1e8)
+        two_passes = 2e-3 / eps if dtype == route.working_dtype(rows.X) else 0
+        if dtype != rows.y.dtype:
+            return cls(1e8, two_passes, two_passes, 1e8)
+        # Rounding in a sum grows with the root of its length, up to the longest block.
+        one_pass = p + 30 * min(1, 8 / math.sqrt(min(n, 1024)))
+        return cls(one_pass, two_passes, 1e-4 / p / eps**2, 100)
 
 
 def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
     batch = batch_shape((rows, prior), ndim)
-    total, (n, p), dtype = math.prod(batch), rows.X.shape[-2:], route.working_dtype(rows.X)
-    shared = None
-    if rows.X.size == n * p and total >= max(p, small.LANES) and n * p * p <= SHARED_PRODUCTS:
-        orthogonalise = prior is None and dtype == rows.y.dtype and n >= p
-        shared = gram.share(rows.X.astype(dtype).reshape(n, p), orthogonalise)
+    total, (n, p), working = math.prod(batch), rows.X.shape[-2:], route.working_dtype(rows.X)
+
+    def rescue(index: Array, count: int | None = None) -> Solution:
+        problems = Selection(rows, batch, index, count)
+        return householder.solve(problems, take(prior, batch, index, count), route)
+
+    def unflattened(solution: Solution) -> Solution:
+        return jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (total, *x.shape[1:])).reshape(batch + x.shape[1:]),
+            solution,
+        )
+
+    if total < small.LANES and total * n * (p + 1) ** 2 <= DIRECT:
+        return unflattened(rescue(jnp.array(0), total))
+
+    one_design = rows.X.size == n * p and total >= max(p, small.LANES)
+    one_design &= n * p * p <= SHARED_PRODUCTS
+    fused = gram.is_fused(rows.X) and not one_design
+    # Double sums cost a loop little, but a matrix product half its speed.
+    first = working if fused else rows.X.dtype
+
+    def prepared(dtype: jnp.dtype) -> gram.SharedDesign | None:
+        orthogonalise = prior is None and dtype == working == rows.y.dtype and n >= p
+        return gram.share(rows.X.astype(dtype).reshape(n, p), orthogonalise) if one_design else None
+
+    shared, promising = prepared(first), None
+    if one_design and first != working:  # a design such as (1, year) need not try single sums
+        design = square(rows.X.reshape(n, p))[..., None]
+        moments, limits = gram.Moments(design, design[0], 0, 0), Limits.of(rows, first, route)
+        promising = _estimate(moments, small.diagonal(design), limits, route)[0].accurate[0]
 
     def chunk(start: Array, count: int) -> tuple[Solution, Array]:
-        results = _first_two_rungs(
-            lambda: take(rows, batch, start, count), take(prior, batch, start, count), shared, route
+        def attempt(dtype: jnp.dtype, shared: gram.SharedDesign | None) -> tuple[Solution, Array]:
+            problems, priors = (
+                Selection(rows, batch, start, count),
+                take(prior, batch, start, count),
+            )
+            results = _first_two_rungs(problems, priors, shared, dtype, route)
+            return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), results)
+
+        quick = jax.jit(lambda: attempt(first, shared), inline=True)
+        if first == working:
+            return quick()
+        all_left = jax.tree.map(jnp.ones_like, jax.eval_shape(quick))
+        results = quick() if promising is None else lax.cond(promising, quick, lambda: all_left)
+        return lax.cond(
+            _are_many(results[1]), lambda: attempt(working, prepared(working)), lambda: results
         )
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), results)
-
-    def rescue(index: Array) -> Solution:
-        def fetch(start: Array, count: int) -> Rows:
-            return take(rows.window(start, count), batch, index)
-
-        return householder.solve(fetch, n, take(prior, batch, index), route)
 
     # The fused pass stores no rows, but they should stay in the last cache for the next pass.
-    row_cost = 2 * n if shared is not None else n * p // 4 if p <= gram.FUSED else n * (p + 1)
-    limit = route.chunk_bytes // (dtype.itemsize * max(3 * (p + 1) ** 2, row_cost))
+    row_cost = 2 * n if one_design else n * p // 4 if fused else n * (p + 1)
+    limit = route.chunk_bytes // (first.itemsize * max(3 * (p + 1) ** 2, row_cost))
     solution, pending = map_chunks(chunk, total, limit)
-    block = route.rescue_bytes // (dtype.itemsize * (n + 8 * p) * (p + 1))
+    block = route.rescue_bytes // (working.itemsize * (n + 8 * p) * (p + 1))
     # XLA turns a gather of one problem into a slice, and then transposes all of X for it.
     solution = redo(rescue, solution, pending, max(min(2, total), min(block, total // 64)))
-    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), solution)
+    return unflattened(solution)
+
+
+def _are_many(wanting: Array) -> Array:
+    """A second pass runs on the whole chunk, so a few problems are cheaper to leave to QR."""
+    return wanting.sum() * QR_COST > len(wanting)
 
 
 class Coordinates(NamedTuple):
@@ -114,51 +159,49 @@ class Coordinates(NamedTuple):
     def penalty(self, z: Array) -> Array | float:
         return 0.0 if self.penalised is None else small.column_sum(self.penalised * abs2(z))
 
-    def posterior_system(self, system: Array, route: Route) -> tuple[Array, Array]:
+    def posterior_system(self, moments: gram.Moments, route: Route) -> tuple[gram.Moments, Array]:
         """The normal equations of z, and the size of the terms summed into their diagonal."""
-        p, sizes = len(system), small.diagonal(system)
+        G, g, sizes = moments.gram, moments.moment, small.diagonal(moments.gram)
         if self.basis is None or self.penalised is None:
-            return system, sizes
-        ridge = jnp.eye(p, p + 1)[..., None] * self.penalised[:, None]
+            return moments, sizes
         if self.basis.ndim == 2:
-            right = jnp.concatenate([self.basis, jnp.ones_like(self.basis[:1])])
-            system = jnp.conj(self.basis)[:, None] * system * right
+            G, g = jnp.conj(self.basis)[:, None] * G * self.basis, jnp.conj(self.basis) * g
             sizes = abs2(self.basis) * sizes
         else:
-            right = jnp.pad(self.basis, ((0, 1), (0, 1), (0, 0))).at[p, p].set(1)
-            system = small.product(
-                small.adjoint(self.basis), small.product(system, right, route), route
-            )
-            sizes = small.apply(small.adjoint(abs2(self.basis)), sizes, route)
-        return route.apart(jnp.add, system, ridge.astype(system.dtype)), sizes + self.penalised
+            left = small.adjoint(self.basis)
+            G = small.product(left, small.product(G, self.basis, route), route)
+            g, sizes = small.apply(left, g, route), small.apply(abs2(left), sizes, route)
+        G += jnp.eye(len(G), dtype=G.dtype)[..., None] * self.penalised[:, None]
+        return moments._replace(gram=G, moment=g), sizes + self.penalised
 
 
 def _first_two_rungs(
-    fetch: Callable[[], Rows], prior: Prior | None, shared: gram.SharedDesign | None, route: Route
+    chunk: Selection,
+    prior: Prior | None,
+    shared: gram.SharedDesign | None,
+    dtype: jnp.dtype,
+    route: Route,
 ) -> tuple[Solution, Array]:
-    """Solve a chunk, and say which of its problems need QR.
-
-    Each pass fetches the rows anew: rows handed to a branch would be copied first.
-    """
-    rows = fetch()
-    p, dtype = rows.X.shape[-1], route.working_dtype(rows.X)
-    limits, coordinates = Limits.of(rows, dtype), Coordinates.of(prior, dtype)
+    """Solve a chunk with sums in `dtype`, and say which of its problems are left."""
+    rows, p = chunk.rows(), chunk.whole.X.shape[-1]
+    limits, coordinates = Limits.of(rows, dtype, route), Coordinates.of(prior, dtype)
     if shared is None:
-        moments = gram.moments(rows, dtype, coordinates.mean)
-        squares = small.diagonal(moments.system)
+        moments = gram.moments(chunk, dtype, route, coordinates.mean)
+        squares = small.diagonal(moments.gram)
     else:
         moments, squares = gram.shared_moments(shared, rows, coordinates.mean)
     if dtype != rows.X.dtype:  # double sums of single data cannot overflow
-        nonfinite = ~jnp.isfinite(small.column_sum(squares + abs(moments.system[:, -1])))
+        nonfinite = ~jnp.isfinite(small.column_sum(squares + abs(moments.moment)))
     else:  # an infinite sum may be overflow, and waits for QR
         nonfinite = jnp.isnan(small.column_sum(squares) + moments.energy)
-    status = householder.faults(rows, prior, moments.nobs, moments.negative, nonfinite)
+    nobs = jnp.nan_to_num(moments.census)
+    status = householder.faults(rows, prior, nobs, jnp.isnan(moments.census), nonfinite)
 
-    system, sizes = coordinates.posterior_system(moments.system, route)
-    estimate, factor = _estimate(system, moments.energy, sizes, limits, route)
+    system, sizes = coordinates.posterior_system(moments, route)
+    estimate, factor = _estimate(system, sizes, limits, route)
     if shared is not None and shared.inverse is not None:
         estimate, factor = _change_basis(
-            estimate, factor, sizes, shared.inverse, squares, limits, route
+            estimate, factor, sizes, shared.inverse, squares, limits.full_rank, route
         )
         sizes = squares
     usable = status == Status.OK
@@ -170,12 +213,11 @@ def _first_two_rungs(
         return estimate, factor()
 
     def two_passes() -> tuple[Estimate, Array]:
-        better, composed = _refine(estimate, factor(), fetch(), coordinates, sizes, limits, route)
+        better, composed = _refine(estimate, factor(), chunk, coordinates, sizes, limits, route)
         return better._replace(accurate=better.accurate & (wanted | estimate.accurate)), composed()
 
     if limits.two_passes > limits.one_pass:
-        # The pass runs on the whole chunk, so a few problems are cheaper to leave to QR.
-        estimate, inverse = lax.cond(wanted.sum() * QR_COST > len(wanted), two_passes, one_pass)
+        estimate, inverse = lax.cond(_are_many(wanted), two_passes, one_pass)
     else:
         estimate, inverse = one_pass()
 
@@ -184,7 +226,7 @@ def _first_two_rungs(
     difference = estimate.misfit - penalty
     rss = lax.cond(
         (solved & (difference * limits.cancellation < estimate.cancelled)).any(),
-        lambda: gram.residual_squares(fetch(), dtype, coef),
+        lambda: gram.residual_squares(chunk, dtype, route, coef),
         lambda: difference,
     )
     solution = Solution(
@@ -200,7 +242,7 @@ def _first_two_rungs(
             small.column_sum(sizes * small.column_sum(abs2(inverse).swapaxes(0, 1))), p
         ),
         rank=jnp.full(1, p),
-        nobs=moments.nobs,
+        nobs=nobs,
     )
     # A result that overflows the data's precision is left to QR as well, which flags it.
     solved &= small.column_sum(abs(coef)) < jnp.finfo(rows.y.dtype).max
@@ -214,7 +256,7 @@ def _in_range(moments: gram.Moments, squares: Array, sizes: Array) -> Array:
     inside = ((sizes > low) & (sizes < high) & ((squares > low) | (squares == 0))).astype(
         sizes.dtype
     )
-    silent = small.column_sum(abs(moments.system[:, -1])) + moments.energy == 0
+    silent = small.column_sum(abs(moments.moment)) + moments.energy == 0
     return (
         (small.column_sum(inside) == len(sizes))
         & (moments.energy < high)
@@ -223,17 +265,27 @@ def _in_range(moments: gram.Moments, squares: Array, sizes: Array) -> Array:
 
 
 def _estimate(
-    system: Array, energy: Array, sizes: Array, limits: Limits, route: Route
+    system: gram.Moments, sizes: Array, limits: Limits, route: Route
 ) -> tuple[Estimate, Factor]:
-    factored = small.cholesky(system, route)
+    factored = small.cholesky(system.gram, system.moment, route)
     inflation = small.column_sum(sizes * factored.variances)
+    p, accurate = len(sizes), inflation < limits.one_pass
+    if p > small.UNROLLED and limits.one_pass < 3 * p:
+        # Many slightly inflated columns do no harm: the error follows the weakest direction.
+        doubtful = ~accurate & (inflation < 3 * p)
+        weakest = lax.cond(
+            doubtful.any(),
+            lambda: small.squared_norm(factored.inverse(), jnp.sqrt(sizes)),
+            lambda: inflation,
+        )
+        accurate |= doubtful & (p - 1 + 1.5 * weakest < limits.one_pass)
     estimate = Estimate(
         z=factored.solution,
-        misfit=energy - factored.explained,
-        cancelled=energy + small.column_sum(sizes * abs2(factored.solution)),
+        misfit=system.energy - factored.explained,
+        cancelled=system.energy + small.column_sum(sizes * abs2(factored.solution)),
         logdet=factored.logdet,
         inflation=inflation,
-        accurate=inflation < limits.one_pass,
+        accurate=accurate,
     )
     return estimate, factored.inverse
 
@@ -244,7 +296,7 @@ def _change_basis(
     inner_sizes: Array,
     inverse: Array,
     sizes: Array,
-    limits: Limits,
+    limit: float,
     route: Route,
 ) -> tuple[Estimate, Factor]:
     """Express an estimate for the columns X @ inverse in the columns X."""
@@ -254,7 +306,7 @@ def _change_basis(
         z=small.apply(inverse, inner.z, route),
         logdet=inner.logdet - 2 * small.column_sum(jnp.log(abs(small.diagonal(inverse)))),
         inflation=inflation,
-        accurate=inner.accurate & (inflation < limits.two_passes),
+        accurate=inner.accurate & (inflation < limit),
     )
     return estimate, lambda: small.product(inverse, factor(), route)
 
@@ -262,7 +314,7 @@ def _change_basis(
 def _refine(
     first: Estimate,
     inverse: Array,
-    rows: Rows,
+    chunk: Selection,
     coordinates: Coordinates,
     sizes: Array,
     limits: Limits,
@@ -271,13 +323,17 @@ def _refine(
     """CholeskyQR2: solve again for the residual, on the columns that `inverse` makes orthogonal."""
     triangular = coordinates.basis is None or coordinates.basis.ndim == 2
     centre, basis = coordinates.coef(first.z, route), coordinates.columns(inverse, route)
-    system, energy, _, _ = gram.moments(rows, first.z.dtype, centre, basis, triangular)
+    system = gram.moments(chunk, first.z.dtype, route, centre, basis, triangular)
     if coordinates.penalised is not None:
-        prior_rows = jnp.concatenate([inverse, -first.z[:, None]], axis=1)
-        prior_rows *= coordinates.penalised[:, None]
-        system += small.product(small.adjoint(prior_rows[:, :-1]), prior_rows, route)
-        energy += coordinates.penalty(first.z)
-    inner_sizes = small.diagonal(system)
-    inner, factor = _estimate(system, energy, inner_sizes, limits, route)
-    step, composed = _change_basis(inner, factor, inner_sizes, inverse, sizes, limits, route)
+        left = small.adjoint(inverse * coordinates.penalised[:, None])
+        system = system._replace(
+            gram=system.gram + small.product(left, inverse, route),
+            moment=system.moment - small.apply(left, first.z, route),
+            energy=system.energy + coordinates.penalty(first.z),
+        )
+    inner_sizes = small.diagonal(system.gram)
+    inner, factor = _estimate(system, inner_sizes, limits, route)
+    step, composed = _change_basis(
+        inner, factor, inner_sizes, inverse, sizes, limits.two_passes, route
+    )
     return step._replace(z=first.z + step.z), composed

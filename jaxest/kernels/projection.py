@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.kernels import householder, triangle
+from jaxest.kernels import householder, qr, triangle
 from jaxest.kernels.batches import batch_shape, map_chunks, take
+from jaxest.kernels.dense import times
 from jaxest.kernels.route import Route
 from jaxest.kernels.sums import long_length
 from jaxest.kernels.types import PER_DESIGN, Prior, Rows, Solution, finish, used, weighted
@@ -66,14 +67,17 @@ def _project(
     w = rows.weight(working)
     X, nobs, *census = householder.whitened(rows.X.astype(working), w)
     status = householder.faults(rows, prior, nobs, *census)
-    Q, R = householder.orthogonal_factors(jnp.broadcast_to(X, (count, n, p)), route)
+    Q, R = qr.orthogonal_factors(jnp.broadcast_to(X, (count, n, p)), rows.X.dtype, route)
     inverse = triangle.invert(R, prior, rows.X.dtype)
-    # Orthonormal columns lose nothing when rounded, so the long products run in the data's type.
-    Q = Q.astype(dtype)
+    # Rounding these costs no more than the rounding of y, so the products run in the data's type.
+    Q, R = Q.astype(dtype), R.astype(dtype)
+    maps = inverse._replace(
+        **{k: getattr(inverse, k).astype(dtype) for k in ("factor", "range", "penalty")}
+    )
     root = None if w is None else jnp.sqrt(w)[:, None].astype(jnp.finfo(dtype).dtype)
     # One product over all responses reads them in place, where a chunk would be copied first.
-    at_once = root is None and 4 * p <= n and count == 1
-    projections = fetch()[0] @ jnp.conj(Q) if at_once else None
+    at_once = root is None and 4 * p <= n and count == 1 and dtype.kind != "c"
+    projections = fetch()[0] @ Q if at_once else None
 
     def chunk(start: Array, size: int) -> Solution:
         y, mean, c = jax.tree.map(
@@ -81,9 +85,9 @@ def _project(
             (*fetch(), projections),
         )
         y = jnp.broadcast_to(weighted(root, used(root, y)), (count, size, n))
-        c = y @ jnp.conj(Q) if c is None else jnp.broadcast_to(c, (count, size, p))
-        beyond = long_length(lambda: y - c @ Q.mT)
-        response = householder.respond(R, inverse, mean, c.astype(working), beyond)
+        c = times(y, jnp.conj(Q)) if c is None else jnp.broadcast_to(c, (count, size, p))
+        beyond = long_length(lambda: y - times(c, Q.mT))
+        response = householder.respond(R, maps, mean, c, beyond)
         solution = householder.assemble(inverse, response, nobs, status)
         own = householder.with_overflow(solution.status[:, None], solution.coef, dtype)
         return finish(solution, dtype, own, solution.status)

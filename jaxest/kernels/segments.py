@@ -58,7 +58,7 @@ def compress_segments(
         return jax.tree.map(lambda x, new: x.at[left].set(new, mode="drop"), triangles, new)
 
     for step in (1 << level for level in range(levels)):
-        if most := min(tiles // 2, total // (length * step)):
+        if most := min(tiles // 2, tiles - groups, total // (length * step)):
             triangles = merged(triangles, step, most)
     return jax.tree.map(lambda x: x[first], triangles)
 

@@ -23,8 +23,10 @@ def column_sum(a: Array) -> Array:
 
 
 def diagonal(a: Array) -> Array:
-    p, columns, count = a.shape
-    return jnp.real(a.reshape(p * columns, count)[:: columns + 1])
+    p = len(a)
+    if p > UNROLLED:  # these are stored batch-first, and a reshape would transpose them
+        return jnp.real(jnp.diagonal(a)).T
+    return jnp.real(a.reshape(p * p, -1)[:: p + 1])
 
 
 def product(a: Array, b: Array, route: Route) -> Array:
@@ -39,6 +41,17 @@ def apply(a: Array, v: Array, route: Route) -> Array:
     return product(a, v[:, None], route)[:, 0]
 
 
+def squared_norm(upper: Array, scales: Array) -> Array:
+    """The squared 2-norm of a triangle with scaled rows, from below, by power iteration."""
+    a, d = upper.T, scales.T[:, None]
+    start = abs(diagonal(upper) * scales).argmax(0)  # the column that closes a near dependence
+    v = jnp.take_along_axis(a, start[:, None, None], axis=1) * d
+    for step in range(2):
+        u = (jnp.conj(a) * (d * v)).sum(2, keepdims=True)
+        v = v if step else (a * u).sum(1, keepdims=True) * d
+    return abs2(u).sum((1, 2)) / abs2(v).sum((1, 2))
+
+
 class Cholesky(NamedTuple):
     """The factorisation G = RᴴR, and the solution of Gz = g. NaN or inf unless G is definite."""
 
@@ -49,23 +62,24 @@ class Cholesky(NamedTuple):
     logdet: Array  # of G
 
 
-def cholesky(system: Array, route: Route) -> Cholesky:
-    """Factor and solve `system` = [G g], of shape (p, p + 1, batch)."""
-    p, _, count = system.shape
-    return _unrolled(system, route) if p <= UNROLLED and count >= LANES else _by_library(system)
+def cholesky(gram: Array, moment: Array, route: Route) -> Cholesky:
+    p, count = len(gram), max(gram.shape[-1], moment.shape[-1])
+    if p > UNROLLED or count < LANES:
+        return _by_library(gram, moment)
+    return _unrolled(jnp.broadcast_to(gram, (p, p, count)), moment, route)
 
 
-def _unrolled(system: Array, route: Route) -> Cholesky:
+def _unrolled(gram: Array, moment: Array, route: Route) -> Cholesky:
     """Eliminate on [G g I], in place: row k holds R⁻ᴴ up to its diagonal, then R, then R⁻ᴴg."""
-    p, _, count = system.shape
+    p, _, count = gram.shape
 
     def position(length: int) -> Array:
         return lax.broadcasted_iota(jnp.int32, (length, count), 0)
 
-    def next_row(system: Array, rows: list[Array]) -> Array:
+    def next_row(gram: Array, moment: Array, rows: list[Array]) -> Array:
         k, j = len(rows), position(p + 1)
-        row = jnp.where(j > k, system[k], (j == k).astype(system.dtype))
-        pivot = jnp.real(system[k, k])
+        row = jnp.where(j == p, moment[k], jnp.pad(gram[k], ((0, 1), (0, 0))))
+        row, pivot = jnp.where(j > k, row, (j == k).astype(gram.dtype)), jnp.real(gram[k, k])
         for i, above in enumerate(rows):
             row -= jnp.conj(above[k]) * jnp.where((j > i) & (j <= k), 0, above)
             pivot -= abs2(above[k])
@@ -84,11 +98,11 @@ def _unrolled(system: Array, route: Route) -> Cholesky:
 
     rows: list[Array] = []
     for _ in range(p):
-        rows.append(route.apart(next_row, system, rows))
+        rows.append(route.apart(next_row, gram, moment, rows))
     solution, variances, explained = route.apart(solve, rows)
 
     def inverse() -> Array:
-        packed = route.apart(jnp.concatenate, rows).reshape(system.shape)[:, :p]
+        packed = route.apart(jnp.concatenate, rows).reshape(p, p + 1, count)[:, :p]
         i, j = (lax.broadcasted_iota(jnp.int32, packed.shape, axis) for axis in (0, 1))
         return adjoint(jnp.where(j <= i, packed, 0))
 
@@ -101,11 +115,11 @@ def _unrolled(system: Array, route: Route) -> Cholesky:
     )
 
 
-def _by_library(system: Array) -> Cholesky:
-    gram, moment = jnp.moveaxis(system[:, :-1], -1, 0), system[:, -1].T
+def _by_library(gram: Array, moment: Array) -> Cholesky:
+    gram, moment = jnp.moveaxis(gram, -1, 0), moment.T
     lower = lax.linalg.cholesky(gram, symmetrize_input=False)
-    identity = jnp.broadcast_to(jnp.eye(len(system), dtype=system.dtype), lower.shape)
-    inverse = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), lower.shape)
+    inverse = lax.linalg.triangular_solve(lower, identity, lower=True)
     projection = (inverse * moment[:, None]).sum(2)
     return Cholesky(
         inverse=lambda: jnp.conj(inverse).T,

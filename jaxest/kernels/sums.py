@@ -74,9 +74,16 @@ def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> l
 @jax.custom_jvp
 def length(x: Array) -> Array:
     """The 2-norm over the last axis, safe from overflow and underflow, with derivative 0 at 0."""
-    stretch = 2.0 ** (jnp.finfo(x.dtype).maxexp * 5 // 8)
+    info = jnp.finfo(x.dtype)
+    stretch = 2.0 ** (info.maxexp * 5 // 8)
+
+    def squares(x: Array, factor: float) -> Array:
+        # Without the minimum, XLA may square the factor first, which overflows.
+        parts = (x.real, x.imag) if jnp.iscomplexobj(x) else (x,)
+        return total(abs2(jnp.minimum(abs(part) * factor, info.max)) for part in parts)
+
     plain, enlarged, reduced = row_sums(
-        lambda x: [abs2(x), abs2(x * stretch), abs2(x / stretch)], x, x.ndim - 1
+        lambda x: [abs2(x), squares(x, stretch), squares(x, 1 / stretch)], x, x.ndim - 1
     )
     large, small = jnp.isinf(plain), plain < 1 / stretch
     root = jnp.sqrt(jnp.where(large, reduced, jnp.where(small, enlarged, plain)))

@@ -6,9 +6,8 @@ Every array of one call has the same number of leading batch axes, with length 1
 import enum
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxest.kernels.sums import trailing
 
@@ -50,12 +49,6 @@ class Rows(NamedTuple):
     mask: Array | None = None  # (..., n)
     exact: Array | None = None  # X in double precision, as 32-bit words, where JAX would round it
     status: Array | None = None  # (...): faults that the caller has already found
-
-    def window(self, start: Array, count: int) -> "Rows":
-        axis = self.y.ndim - 1
-        rows = self._replace(status=None)
-        rows = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, count, axis), rows)
-        return rows._replace(status=self.status)
 
     def nobs(self) -> Array:
         """The number of rows in use."""

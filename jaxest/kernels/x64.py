@@ -120,15 +120,20 @@ def _jvp(operands: Any, tangents: Any, *, program: _Program) -> tuple[Any, Any]:
         list(map(_inexact, program.results)),
     )
 
-    def derivative(operands: Any, tangents: Any) -> Any:
+    def both(operands: Any, tangents: Any) -> Any:
         def call(*moved: Array) -> Any:
-            return _pick(program.call(*_replaced(operands, moving, moved)), inexact)
+            results = program.call(*_replaced(operands, moving, moved))
+            return _pick(results, inexact), results
 
-        return jax.jvp(call, _pick(operands, moving), tangents)[1]
+        return jax.jvp(call, _pick(operands, moving), tangents, has_aux=True)
 
+    # The values too come from the differentiated code: a rule may pick another of equal triangles.
+    results = _sealed(lambda x: both(x, _pick(x, moving))[2], list(operands), local=program.local)
+    d_results = _sealed(
+        lambda *args: both(*args)[1], list(operands), _pick(tangents, moving), local=program.local
+    )
     zeros = [ad.Zero(result.to_tangent_aval()) for result in program.results]
-    d_results = _sealed(derivative, list(operands), _pick(tangents, moving), local=program.local)
-    return _primitive.bind(*operands, program=program), _replaced(zeros, inexact, d_results)
+    return results, _replaced(zeros, inexact, d_results)
 
 
 def _transpose(cotangents: Any, *operands: Any, program: _Program) -> list[Any]:

@@ -179,10 +179,8 @@ def _whitened_grams(
             lambda parts: [jnp.moveaxis(x, 0, -1) for x in parts],
             take(operands, batch, start, count),
         )
-        # The factorisation's right-hand side is not used: any column will do.
-        right = small.adjoint(jnp.concatenate([J[:, :q], J[:1, :q]]))
-        S = small.product(small.product(J[:, :q], P, route), right, route)
-        factored = small.cholesky(S + jnp.eye(rows, rows + 1)[..., None], route)
+        S = small.product(small.product(J[:, :q], P, route), small.adjoint(J[:, :q]), route)
+        factored = small.cholesky(S + jnp.eye(rows)[..., None], jnp.zeros_like(S[0]), route)
         whitened = small.product(small.adjoint(factored.inverse()), J, route)
         gram = small.product(small.adjoint(whitened), whitened, route)
         return jnp.moveaxis(gram, -1, 0), factored.logdet

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.kernels.dense import hermitian
 from jaxest.kernels.small import column_sum
 from jaxest.kernels.sums import abs2
 from jaxest.tuning.evidence import Data, Model, deviance
+from jaxest.tuning.spectrum import spectrum
 
 GRID = 24
 NEWTON_STEPS = 8
@@ -27,27 +27,22 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
             ).sum()
         )
         X, y = T[flat:, flat:-1], T[flat:, -1]
-    gains, vectors = jnp.linalg.eigh(X[:q] @ hermitian(X[:q]), symmetrize_input=False)
-    squares, rest, dimension = (
-        abs2((jnp.conj(vectors) * y[:q, None]).sum(0)),
-        abs2(y[q:]).sum(),
-        data.nobs - flat,
-    )
-    seen = gains > 4 * q * jnp.finfo(gains.dtype).eps * gains[-1]
-    top = jnp.where(gains[-1] > 0, gains[-1], 1)
+    gains, squares = spectrum(X[:q], y[:q])
+    rest, dimension, top = abs2(y[q:]).sum(), data.nobs - flat, gains.max()
+    seen, top = gains > 4 * q * jnp.finfo(gains.dtype).eps * top, jnp.where(top > 0, top, 1)
     gains = jnp.where(seen, gains / top, 0)
 
-    def terms(u: Array) -> tuple[Array, Array]:
-        """At the variance expm1(u) / top, which reaches 0 and is logarithmic far from it."""
-        totals = 1 + jnp.expm1(u) * gains
+    def terms(variance: Array) -> tuple[Array, Array]:
+        totals = 1 + variance * gains
         return column_sum(jnp.log(totals)), rest + column_sum(squares / totals)
 
-    def objective(u: Array) -> Array:
-        growth, rss = terms(u)
+    def objective(variance: Array) -> Array:
+        growth, rss = terms(variance)
         return growth + (dimension * jnp.log(rss) if model.learn_scale else rss)
 
     def slope(u: Array) -> Array:
-        return jax.jvp(objective, (u,), (jnp.ones_like(u),))[1]
+        """At the variance expm1(u), which reaches 0 and is logarithmic far from it."""
+        return jax.jvp(lambda u: objective(jnp.expm1(u)), (u,), (jnp.ones_like(u),))[1]
 
     # Past this, the prior explains every direction many times over.
     floor = jnp.where(dimension > seen.sum(), 1e-32, 1e-10) * squares.sum()
@@ -58,11 +53,8 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
     )
     spacing = jnp.log1p(10 * jnp.where(seen, (1 + squares / least) / gains, 0).max()) / (GRID - 1)
 
-    def scan(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        value = objective(i * spacing)
-        return jnp.where(value < best[1], i * spacing, best[0]), jnp.minimum(value, best[1])
-
-    u, _ = lax.fori_loop(0, GRID, scan, (jnp.zeros(()), jnp.array(jnp.inf, float)))
+    values = jax.vmap(lambda i: objective(jnp.exp(i * spacing) - 1))(jnp.arange(GRID))
+    u = jnp.where(jnp.isnan(values), jnp.inf, values).argmin() * spacing
 
     def newton(_: Array, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         low, u, high = bracket
@@ -73,7 +65,7 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
 
     bracket = jnp.maximum(u - spacing, 0), u, u + spacing
     _, u, _ = lax.fori_loop(0, NEWTON_STEPS, newton, bracket)
-    growth, rss = terms(u)
+    growth, rss = terms(jnp.expm1(u))
     scale = rss / dimension if model.learn_scale else jnp.ones(())
     total = deviance(logdet + growth, rss, dimension, scale, jnp.iscomplexobj(X))
     optimal = jnp.where(u == 0, slope(u) > -1e-5, abs(slope(u)) < 1e-5)

@@ -111,7 +111,8 @@ def tune_prior(
     if pooled:
         members, status = run_whole(_tune, operands, ndims, plan, axis_name=axis_name)
     else:
-        members, status = run(_tune, operands, ndims, plan, work=50 * len(order) ** 2)
+        work = (4 if family == "isotropic" else 50) * len(order) ** 2
+        members, status = run(_tune, operands, ndims, plan, work=work)
     tuned = Tuned(
         **members,
         _compressed=compressed,

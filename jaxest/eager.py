@@ -1,0 +1,46 @@
+"""Make an eager call on JAX arrays one compiled call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.sharding import SingleDeviceSharding
+
+from jaxest.covariance import Covariance
+
+P = ParamSpec("P")
+T = TypeVar("T")
+OPERANDS = ("weights", "where", "noise", "prior", "prior_mean", "scale")
+
+
+def checked_once(function: Callable[P, T]) -> Callable[P, T]:
+    """Check each kind of call only while it is traced: the checks take longer than a small fit."""
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def compiled(options: tuple[Any, ...], *args: Any, **values: Any) -> T:
+        return function(*args, **values, **dict(options))
+
+    @functools.wraps(function)
+    def call(*args: P.args, **keywords: P.kwargs) -> T:
+        options = {k: v for k, v in keywords.items() if type(v) is (int if k == "axis" else str)}
+        values = {k: v for k, v in keywords.items() if k not in options}
+        if args and all(map(_is_local, args)) and all(map(_is_operand, values.items())):
+            return compiled(tuple(options.items()), *args, **values)  # type: ignore[no-any-return]
+        return function(*args, **keywords)
+
+    return call
+
+
+def _is_local(value: Any) -> bool:
+    """A trace would hide how an array is sharded."""
+    concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return concrete and isinstance(value.sharding, SingleDeviceSharding)
+
+
+def _is_operand(keyword: tuple[str, Any]) -> bool:
+    name, value = keyword
+    if name not in OPERANDS:
+        return value is None
+    parts = vars(value).values() if isinstance(value, Covariance) else [value]
+    return all(x is None or type(x) is float or _is_local(x) for x in parts)

@@ -1,6 +1,7 @@
 """Suites for the estimators, against general-purpose solvers."""
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -102,34 +103,25 @@ def shared(draw: Draw) -> Iterator[Case]:
         for dtype in REAL:
             X = draw.normal((n, p), dtype)
             y = draw.responses(X, draw.count(n + p))
-            columns = np.ascontiguousarray(y.T)
-            contenders = [
-                ours(lse, X, y),
-                Contender(
-                    "lstsq", "lstsq", jitted(lambda X, y: jnp.linalg.lstsq(X, y.T)[0].T, X, y)
-                ),
-                Contender("lstsq, y by column", "lstsq", _by_column(X, columns)),
-            ]
-            yield case((X, y), contenders, reference(X, y), {"lstsq": 3})
+            for members in ("coef",), ("coef", "rss"):
+                contenders = [
+                    ours(lambda X, y, m=members: attrgetter(*m)(jaxest.lse(X, y)), X, y),
+                    Contender("lstsq", "lstsq", _lstsq(X, y, len(members), by_column=False)),
+                    Contender("by column", "lstsq", _lstsq(X, y, len(members), by_column=True)),
+                ]
+                result = case((X, y), contenders, reference(X, y), {"lstsq": 3}, "+".join(members))
+                result.facts["variant"] = "+".join(members)
+                yield result
 
 
-class _Transposed:
-    """An answer that is transposed only when it is checked."""
+def _lstsq(X: np.ndarray, y: np.ndarray, outputs: int, by_column: bool) -> Any:
+    """Its coefficients come by column, and only those that are checked are transposed."""
 
-    def __init__(self, array: jax.Array) -> None:
-        self.array = array.block_until_ready()
+    def call(X: Any, y: Any) -> Any:
+        results = jnp.linalg.lstsq(X, y if by_column else y.T)
+        return results[0][:, :CHECKED].T, results[:outputs]
 
-    @property
-    def coef(self) -> np.ndarray:
-        return np.asarray(self.array).T
-
-
-def _by_column(X: np.ndarray, columns: np.ndarray) -> Callable[[], Callable[[], Any]]:
-    def prepare() -> Callable[[], Any]:
-        call = jitted(lambda X, y: jnp.linalg.lstsq(X, y)[0], X, columns)()
-        return lambda: _Transposed(call())
-
-    return prepare
+    return jitted(call, X, np.ascontiguousarray(y.T) if by_column else y)
 
 
 def weighted(draw: Draw) -> Iterator[Case]:

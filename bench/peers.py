@@ -56,7 +56,7 @@ def _moments(X: Any, y: Any, w: Any) -> tuple[Any, Any]:
         return left.mT @ X, y @ left
     n, p = X.shape  # one design, with weights per problem: every Gram matrix in one product
     pairs = (left[:, :, None] * X[:, None, :]).reshape(n, p * p)
-    return ((w if w.dtype == X.dtype else w + 0j) @ pairs).reshape(-1, p, p), (w * y) @ left
+    return ((w + 0j if "complex" in str(X.dtype) else w) @ pairs).reshape(-1, p, p), (w * y) @ left
 
 
 def normal_equations(

@@ -38,7 +38,8 @@ def summary(records: list[Record]) -> str:
     ratios = defaultdict(list)
     for record in records:
         for group, ratio in record["ratios"].items():
-            ratios[record["suite"], record.get("dtype", ""), group].append(ratio)
+            suite = " ".join(filter(None, [record["suite"], record.get("variant")]))
+            ratios[suite, record.get("dtype", ""), group].append(ratio)
     lines = ["| Suite | Precision | Against | Mean | Least | Most |", "|---|---|---|---|---|---|"]
     for key, values in ratios.items():
         figures = statistics.geometric_mean(values), min(values), max(values)

@@ -256,7 +256,8 @@ def _in_range(moments: gram.Moments, squares: Array, sizes: Array) -> Array:
     inside = ((sizes > low) & (sizes < high) & ((squares > low) | (squares == 0))).astype(
         sizes.dtype
     )
-    silent = small.column_sum(abs(moments.moment)) + moments.energy == 0
+    # Zeros show that y is zero, unless its products with tiny columns have underflowed.
+    silent = small.column_sum(abs(moments.moment) + (sizes < info.eps**2)) + moments.energy == 0
     return (
         (small.column_sum(inside) == len(sizes))
         & (moments.energy < high)

@@ -17,6 +17,7 @@ from jaxest.kernels.route import Route
 from jaxest.kernels.sums import row_sums, total
 
 UNROLLED = 16  # terms of a product that are written out
+RECOMPUTED = 3  # terms of a sum that cost less to repeat than to store
 FUSED = 64  # entries of a product that one loop over a long axis sums
 
 
@@ -39,7 +40,7 @@ def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> A
         if 0 < k <= UNROLLED:
             product = total(a[..., m, None] * b[..., m, None, :] for m in range(k))
             # XLA would recompute these sums for each entry of an outer product that they feed.
-            return route.apart(lambda x: x, product) if k > 1 and j == 1 else product
+            return route.stored(product) if k > RECOMPUTED and j == 1 else product
         if k > 0 and 0 < i * j <= FUSED:
 
             def terms(block: tuple[Array, Array]) -> list[Array]:

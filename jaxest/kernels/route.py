@@ -28,6 +28,17 @@ class Route:
     def widen(self, data: jax.Array) -> jax.Array:
         return data.astype(self.working_dtype(data))
 
+    def stored(self, values: T) -> T:
+        """Like `apart`, but what feeds the values still fuses. The loop never runs, nor copies."""
+        if not self.split_fusions:
+            return values
+        never = lax.optimization_barrier(jnp.array(False))
+        return lax.while_loop(
+            lambda state: state[0],
+            lambda state: (~state[0], jax.tree.map(jnp.negative, state[1])),
+            (never, values),
+        )[1]
+
     def apart(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` so that XLA stores its result, and fuses it with nothing around it.
 

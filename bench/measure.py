@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Record = dict[str, Any]
+ROUNDS = 3
 PACKAGES = (
     *("jaxest", "jax", "numpy", "scipy", "lineax", "torch", "cupy-cuda13x", "scikit-learn"),
     *("statsmodels", "polars", "polars-ols", "xarray", "dipy", "nilearn"),
@@ -63,11 +64,11 @@ def seconds(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def warm_median(call: Callable[[], Any], budget: float) -> float:
+def warm_times(call: Callable[[], Any], budget: float) -> list[float]:
     times = [seconds(call)[0]]
-    while sum(times) < budget or (len(times) < 3 and sum(times) < 4 * budget):
+    while sum(times) < budget:
         times.append(seconds(call)[0])
-    return statistics.median(times)
+    return times
 
 
 def relative_error(result: Any, expected: Any) -> float:
@@ -92,40 +93,48 @@ def peak_bytes(call: Any) -> tuple[int, int]:
     return peak, sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(result))
 
 
-def run_contender(contender: Contender, case: Case, budget: float) -> Record:
+def first_call(contender: Contender, case: Case) -> tuple[Record, Callable[[], Any] | None]:
+    """The record of a checked first call, and the call if it is to be timed again."""
     record: Record = {"name": contender.name, "group": contender.group}
     try:
         call = contender.prepare()
         first, result = seconds(call)
-        warm = (
-            warm_median(call, budget)
-            if first < 10 * budget or contender.group == "jaxest"
-            else seconds(call)[0]
-        )
     except Exception as error:
         if contender.group == "jaxest":
             raise
         # A peer that is missing or out of memory must not end the run.
-        return record | {"skipped": f"{type(error).__name__}: {str(error).splitlines()[0][:80]}"}
-    if isinstance(result, SelfTimed):
-        first = warm = result.seconds
-        result = result.answer
+        reason = f"{type(error).__name__}: {str(error).splitlines()[0][:80]}"
+        return record | {"skipped": reason}, None
+    if self_timed := isinstance(result, SelfTimed):
+        first, result = result.seconds, result.answer
     answer = result[0] if isinstance(result, tuple) else getattr(result, "coef", result)
     case.expected = case.expected() if callable(case.expected) else case.expected
     error_size = relative_error(answer, case.expected)
-    record |= {
-        "seconds": warm / contender.share,
-        "first_seconds": first / contender.share,
-        "compile_seconds": max(0.0, first - warm),
-        "error": error_size,
-        "accurate": bool(error_size <= case.tolerance),
-    }
-    if contender.group == "jaxest" and case.input_bytes:
-        peak, outputs = peak_bytes(call)
+    record |= dict.fromkeys(["seconds", "first_seconds"], first / contender.share)
+    record |= {"error": error_size, "accurate": bool(error_size <= case.tolerance)}
+    return record, None if self_timed else call
+
+
+def timed(case: Case, budget: float) -> list[Record]:
+    """The contenders take turns, so that a machine whose speed drifts treats them alike."""
+    gc.collect()
+    records, calls = zip(*(first_call(c, case) for c in case.contenders), strict=True)
+    rounds: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, medians in zip(calls, rounds, strict=True):
+            if call is not None and sum(medians) < 10 * budget:
+                time.sleep(budget / 4)  # the last contender's threads spin for a moment
+                medians.append(statistics.median(warm_times(call, budget / ROUNDS)))
+    for contender, record, medians in zip(case.contenders, records, rounds, strict=True):
+        if medians:
+            record["seconds"] = statistics.median(medians) / contender.share
+            record["compile_seconds"] = max(0.0, record["first_seconds"] - record["seconds"])
+    if case.input_bytes:
+        peak, outputs = peak_bytes(calls[0])
         moved = case.input_bytes + outputs
-        record["memory"] = (case.input_bytes + peak) / moved
-        record["bandwidth_share"] = moved / warm / copy_bandwidth()
-    return record
+        records[0]["memory"] = (case.input_bytes + peak) / moved
+        records[0]["bandwidth_share"] = moved / records[0]["seconds"] / copy_bandwidth()
+    return list(records)
 
 
 @dataclass
@@ -137,11 +146,7 @@ class SelfTimed:
 
 
 def run_case(suite: str, case: Case, budget: float) -> Record:
-    records = []
-    for contender in case.contenders:
-        gc.collect()
-        time.sleep(0.05)  # the last contender's threads spin for a moment
-        records.append(run_contender(contender, case, budget))
+    records = timed(case, budget)
     jax.clear_caches()  # compiled kernels hold memory maps, of which a process has only so many
     ours = records[0]
     best: dict[str, float] = {}
@@ -173,7 +178,7 @@ def copy_bandwidth() -> float:
         return state[0]
 
     seconds(call)
-    return 2 * state[0].nbytes / warm_median(call, 0.2)
+    return 2 * state[0].nbytes / statistics.median(warm_times(call, 0.2))
 
 
 def machine() -> Record:

@@ -57,7 +57,7 @@ def map_chunks(function: Callable[[Array, int], T], total: int, limit: int, axis
         )
 
     empty = jax.tree.map(
-        lambda s: jnp.zeros((*s.shape[:axis], total, *s.shape[axis + 1 :]), s.dtype),
+        lambda s: jnp.empty((*s.shape[:axis], total, *s.shape[axis + 1 :]), s.dtype),
         jax.eval_shape(chunk, jnp.zeros((), int)),
     )
     return lax.fori_loop(0, -(-total // count), step, empty)

@@ -19,7 +19,7 @@ from jaxest.kernels.sums import BLOCK, abs2, row_sums, total, trailing
 from jaxest.kernels.types import Rows, used, weighted
 
 FUSED = 20  # up to this many real columns, loops over short rows beat a batched matrix product
-ONE_LOOP = 9  # up to this many columns, one loop forms every sum, and wins on long rows too
+ONE_LOOP = 10  # up to this many columns, one loop forms every sum, and wins on long rows too
 TILE = 5  # past that, each loop pairs two groups of columns, so that its sums stay in registers
 WIDE = 128  # from this many, a single matrix product keeps every core busy
 

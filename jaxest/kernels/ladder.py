@@ -24,7 +24,7 @@ from jaxest.kernels.types import Prior, Rows, Solution, Status, finish
 
 QR_COST = 24  # what QR costs per problem, in second passes
 DIRECT = 1 << 14  # of n p² in all: up to here, QR costs less than the branches that would avoid it
-SHARED_PRODUCTS = 1 << 23  # the most column products to store for a shared design
+SHARED_PRODUCTS = 1 << 23  # the most column products to store for one design, unless y is larger
 
 
 class Estimate(NamedTuple):
@@ -82,7 +82,7 @@ def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
         return unflattened(rescue(jnp.array(0), total))
 
     one_design = rows.X.size == n * p and total >= max(p, small.LANES)
-    one_design &= n * p * p <= SHARED_PRODUCTS
+    one_design &= n * p * p <= max(SHARED_PRODUCTS, total * n)
     fused = gram.is_fused(rows.X) and not one_design
     # Double sums cost a loop little, but a matrix product half its speed.
     first = working if fused else rows.X.dtype
@@ -115,9 +115,11 @@ def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
             _are_many(results[1]), lambda: attempt(working, prepared(working)), lambda: results
         )
 
-    # The fused pass stores no rows, but they should stay in the last cache for the next pass.
-    row_cost = 2 * n if one_design else n * p // 4 if fused else n * (p + 1)
+    # One loop stores no rows, but they should stay in the last cache for the next pass.
+    row_cost = 2 * n if one_design else n * p // 4 if fused and p <= gram.ONE_LOOP else n * (p + 1)
     limit = route.chunk_bytes // (first.itemsize * max(3 * (p + 1) ** 2, row_cost))
+    if one_design:  # each chunk reads all the column products
+        limit = max(limit, min(2 * p, total // 4))
     solution, pending = map_chunks(chunk, total, limit)
     block = route.rescue_bytes // (working.itemsize * (n + 8 * p) * (p + 1))
     # XLA turns a gather of one problem into a slice, and then transposes all of X for it.

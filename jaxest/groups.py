@@ -64,12 +64,8 @@ def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Tabl
             int(np.maximum(1, -(-segments.sizes // length)).sum()),
             int(segments.sizes.max(initial=1)),
         )
-    return Table(
-        labels,
-        codes,
-        segments,
-        Tiling(length, tiles, math.ceil(math.log2(max(1, largest / length)))),
-    )
+    longest = 2 ** math.ceil(math.log2(max(1, largest / length)))
+    return Table(labels, codes, segments, Tiling(length, tiles, longest))
 
 
 def row_part(problem: Problem) -> Problem:
@@ -81,11 +77,14 @@ def row_part(problem: Problem) -> Problem:
 def _stable_order(codes: np.ndarray) -> np.ndarray:
     """Sorting keys that hold the row number is several times as fast as a stable argsort."""
     bits = len(codes).bit_length()
+    index = np.int32 if bits < 32 else np.int64
+    if (codes[:-1] <= codes[1:]).all():
+        return np.arange(len(codes), dtype=index)
     keys = codes.astype(np.int64) << bits
     keys |= np.arange(len(codes))
     keys.sort()
     keys &= (1 << bits) - 1
-    return keys.astype(np.int32 if bits < 32 else np.int64)
+    return keys.astype(index)
 
 
 def reduced(

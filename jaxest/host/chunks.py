@@ -11,13 +11,13 @@ import jax
 import numpy as np
 
 from jaxest.host.stored import Stored
-from jaxest.kernels.batches import batch_shape
+from jaxest.kernels.batches import batch_shape, staggered
 from jaxest.kernels.route import CPU
 
 CPU_CHUNK_BYTES = 2 * CPU.chunk_bytes  # such copies stay in the cache, and reuse their memory
 ACCELERATOR_CHUNK_BYTES = 256 << 20
 BLOCK_BYTES = 64 << 20  # read from storage at a time
-IN_FLIGHT = 2  # chunks on the device while the next one is copied
+IN_FLIGHT = 1  # chunks on the device while the next one is copied
 PATIENCE = 2.0  # seconds before a progress bar appears
 
 Call = Callable[[list[np.ndarray], int], Any]  # from the arrays and their number of batch axes
@@ -182,7 +182,7 @@ def _chunk_shape(leaves: list[np.ndarray], batch: tuple[int, ...], work: int) ->
         # A chunk of length 1 could not show which results are shared along its axis.
         shape.append(1 if size == 1 else max(2, min(_power_of_two(2 * size - 1), room)))
         room = max(1, room // shape[-1])
-    return tuple(reversed(shape))
+    return (*shape[:0:-1], staggered(shape[0]))
 
 
 def _power_of_two(at_most: int) -> int:

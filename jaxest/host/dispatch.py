@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxest.host import devices
-from jaxest.host.arrays import is_dask, refuse_hidden_mask
+from jaxest.host.arrays import for_device, is_dask, refuse_hidden_mask
 from jaxest.host.chunks import in_chunks
 from jaxest.host.stored import Stored
 from jaxest.kernels.primitive import library_settings
@@ -60,7 +60,7 @@ def run_whole(
 
         leaves = dask.compute(*leaves)
     with jax.enable_x64(True), jax.core.eval_context():
-        return jax.tree.map(np.array, _compiled(job, counts, None, (), *map(_native, leaves)))
+        return jax.tree.map(np.array, _compiled(job, counts, None, (), *map(for_device, leaves)))
 
 
 def _flatten(
@@ -97,18 +97,9 @@ def _compiled(
     return job(aligned) if pool is None else job(aligned, pool)
 
 
-def _native(array: Any) -> np.ndarray:
-    """A fresh view: JAX remembers that it once rounded an array to float32."""
-    array = np.asarray(array)
-    dtype = {"g": np.float64, "G": np.complex128}.get(
-        array.dtype.char, array.dtype.newbyteorder("=")
-    )
-    return array.astype(dtype, copy=False).view()
-
-
 def _on_host(job: Job, leaves: list[Any], ndim: int, work: int) -> Any:
     def call(leaves: list[np.ndarray], ndim: int) -> Any:
-        return _compiled(job, (ndim,) * len(leaves), None, None, *map(_native, leaves))
+        return _compiled(job, (ndim,) * len(leaves), None, None, *map(for_device, leaves))
 
     # The evaluation context computes NumPy results even inside a caller's jit.
     with jax.enable_x64(True), jax.core.eval_context():
@@ -121,7 +112,7 @@ def _lazily(job: Job, leaves: list[Any], ndim: int, work: int) -> Any:
 
     def one_problem(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
-            (1,) * ndim + leaf.shape[ndim:], _native(np.empty(0, leaf.dtype)).dtype
+            (1,) * ndim + leaf.shape[ndim:], for_device(np.empty(0, leaf.dtype)).dtype
         )
 
     with jax.enable_x64(True):

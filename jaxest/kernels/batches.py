@@ -35,15 +35,17 @@ def take(tree: T, batch: tuple[int, ...], index: Array, count: int | None = None
     return jax.tree.map(one, tree)
 
 
+def staggered(count: int) -> int:
+    """Up to an odd number of cache lines, so that batch-last rows do not collide in the cache."""
+    return count if count <= 64 else (-(-count // 8) | 1) * 8
+
+
 def map_chunks(function: Callable[[Array, int], T], total: int, limit: int, axis: int = 0) -> T:
     """Join `function(start, count)` over equal chunks of at most about `limit` items."""
-    if total <= max(limit, 1):
-        return function(jnp.array(0), total)
     steps = -(-total // max(limit, 1))
-    count = -(-total // steps)
-    if count > 64:
-        # An odd number of cache lines, so that batch-last rows do not collide in the cache.
-        count = min(total, (-(-count // 8) | 1) * 8)
+    if steps <= 1:
+        return function(jnp.array(0), total)
+    count = min(total, staggered(-(-total // steps)))
     chunk = jax.jit(lambda start: function(start, count), inline=True)
 
     def step(i: Array, results: T) -> T:

@@ -124,7 +124,7 @@ def _chunked_implementation(rows: Rows, ndim: int, route: Route) -> tuple[Array,
         status = householder.faults(problems.rows(), None, jnp.ones(count), negative, nonfinite)
         return jnp.where(trailing(status, T) == Status.OK, T, 0).astype(rows.X.dtype), status
 
-    T, status = map_chunks(chunk, math.prod(batch), route.chunk_bytes // (24 * (n + p) * (p + 1)))
+    T, status = map_chunks(chunk, math.prod(batch), route.chunk_bytes // (8 * (n + p) * (p + 1)))
     return T.reshape(batch + T.shape[1:]), status.reshape(batch)
 
 

@@ -1,7 +1,7 @@
 """Compress the groups of a long table, in time and memory that follow the number of rows.
 
 Each group is cut into tiles of one size, the tiles are compressed together, and the triangles of a
-group then merge pairwise.
+group then merge, as many at a time as fill a tile.
 """
 
 import functools
@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxest.kernels.compress import compress
 from jaxest.kernels.route import CPU
+from jaxest.kernels.sums import trailing
 from jaxest.kernels.types import Rows
 
 Places = tuple[Array, Array]  # per tile: its first sorted row, and its group's rows from there
@@ -27,7 +28,7 @@ class Segments(NamedTuple):
 class Tiling(NamedTuple):
     length: int  # rows in a tile
     tiles: int  # at most this many in all
-    levels: int  # and at most 2**levels in one group
+    longest: int  # and at most this many, a power of two, in one group
 
 
 def tile_length(rows: int, groups: int, p: int) -> int:
@@ -40,7 +41,7 @@ def compress_segments(
     rows: Rows, segments: Segments, tiling: Tiling, with_ones: bool = False
 ) -> Rows:
     """Each group's rows compressed, `with_ones` after a last column of ones is added."""
-    length, tiles, levels = tiling
+    length, tiles, longest = tiling
     total, p, groups = len(rows.y), rows.X.shape[1] + with_ones, len(segments.sizes)
     counts = jnp.maximum(1, -(-segments.sizes // length))
     first, starts = jnp.cumsum(counts) - counts, jnp.cumsum(segments.sizes) - segments.sizes
@@ -49,17 +50,26 @@ def compress_segments(
     places = starts[group] + rank * length, segments.sizes[group] - rank * length
     triangles = _compress_tiles(length, with_ones, rows, segments.order, places)
 
+    width = min(longest, max(2, length // (p + 1)))
+
     def merged(triangles: Rows, step: int, most: int) -> Rows:
-        merging = (rank % (2 * step) == 0) & (rank + step < counts[group])
+        merging = (rank % (width * step) == 0) & (rank + step < counts[group])
         (left,) = jnp.nonzero(merging, size=most, fill_value=tiles)
-        both = left[:, None] + jnp.array([0, step])
-        X, y, *_, status = jax.tree.map(lambda x: x.at[both].get(mode="clip"), triangles)
+        index = left[:, None] + step * jnp.arange(width)
+        inside = index < (first + counts)[group].at[left].get(mode="clip")[:, None]
+        X, y, *_, status = jax.tree.map(
+            lambda x: jnp.where(trailing(inside, x[None]), x.at[index].get(mode="clip"), 0),
+            triangles,
+        )
         new = compress(Rows(X.reshape(most, -1, p), y.reshape(most, -1), status=status.max(1)))
         return jax.tree.map(lambda x, new: x.at[left].set(new, mode="drop"), triangles, new)
 
-    for step in (1 << level for level in range(levels)):
-        if most := min(tiles // 2, tiles - groups, total // (length * step)):
+    step = 1
+    while step < longest:
+        bounds = tiles - groups, total // (length * step), tiles // (width * step) + groups
+        if most := min(tiles // 2, *bounds):
             triangles = merged(triangles, step, most)
+        step *= width
     return jax.tree.map(lambda x: x[first], triangles)
 
 

@@ -1,15 +1,18 @@
 """The best isotropic prior of one problem, by a global search in the design's eigenbasis."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.kernels.small import column_sum
+from jaxest.kernels.small import UNROLLED, column_sum
 from jaxest.kernels.sums import abs2
 from jaxest.tuning.evidence import Data, Model, deviance
 from jaxest.tuning.spectrum import spectrum
 
 GRID = 24
+FACTORS = 4  # per logarithm on the grid, where they are the cost; more could overflow
 NEWTON_STEPS = 8
 
 
@@ -32,12 +35,15 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
     seen, top = gains > 4 * q * jnp.finfo(gains.dtype).eps * top, jnp.where(top > 0, top, 1)
     gains = jnp.where(seen, gains / top, 0)
 
-    def terms(variance: Array) -> tuple[Array, Array]:
+    def terms(variance: Array, group: int = 1) -> tuple[Array, Array]:
         totals = 1 + variance * gains
-        return column_sum(jnp.log(totals)), rest + column_sum(squares / totals)
+        factors = totals
+        if group > 1:
+            factors = jnp.stack([math.prod(totals[i : i + group]) for i in range(0, q, group)])
+        return column_sum(jnp.log(factors)), rest + column_sum(squares / totals)
 
-    def objective(variance: Array) -> Array:
-        growth, rss = terms(variance)
+    def objective(variance: Array, group: int = 1) -> Array:
+        growth, rss = terms(variance, group)
         return growth + (dimension * jnp.log(rss) if model.learn_scale else rss)
 
     def slope(u: Array) -> Array:
@@ -53,7 +59,8 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
     )
     spacing = jnp.log1p(10 * jnp.where(seen, (1 + squares / least) / gains, 0).max()) / (GRID - 1)
 
-    values = jax.vmap(lambda i: objective(jnp.exp(i * spacing) - 1))(jnp.arange(GRID))
+    group = FACTORS if q <= UNROLLED else 1
+    values = jax.vmap(lambda i: objective(jnp.exp(i * spacing) - 1, group))(jnp.arange(GRID))
     u = jnp.where(jnp.isnan(values), jnp.inf, values).argmin() * spacing
 
     def newton(_: Array, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -28,9 +28,8 @@ def with_robust_errors(
     assert isinstance(plain, Factored)
     F, X, w = plain.root(None), finite(rows.X), rows.weight(rows.y.dtype)
     # Residuals relative to their norm keep their squares in range.
-    size = jax.lax.stop_gradient(jnp.where(fit.rss > 0, jnp.sqrt(finite(fit.rss)), 0))
-    if fit._residual_norm is not None:
-        size = jax.lax.stop_gradient(finite(fit._residual_norm))
+    rss, norm = jax.lax.stop_gradient((fit.rss, fit._residual_norm))
+    size = finite(jnp.sqrt(rss) if norm is None else norm)
     size = jnp.where(size > 0, size, 1)[..., None]
     if codes is None:
         Q, residual = matmul(X, F), (finite(rows.y) - matvec(X, finite(fit.coef))) / size

@@ -21,9 +21,8 @@ from jaxest.kernels.dense import finite
 from jaxest.kernels.householder import augmented
 from jaxest.kernels.types import Status, flag, used, weighted
 from jaxest.kernels.windows import window_rows
-from jaxest.kernels.x64 import in_double
 from jaxest.noise import whitened_rows
-from jaxest.problem import Census, Options, Problem, batch_ndims, restored
+from jaxest.problem import Census, Options, Problem, batch_ndims, unrounded
 
 STRETCH = 1 << 20  # elements of the windows' rows that one piece of a long NumPy series forms
 
@@ -138,25 +137,17 @@ def _along_series(
     return whole
 
 
-def _windows(
-    problem: Problem, starts: Array, options: Options, window: int, min_nobs: int, estimate: bool
-) -> Fit:
-    def fit(options: Options) -> Fit:
-        compressed = _compressed(restored(problem), starts.ravel(), options, window, min_nobs)
-        result = fitting.least_squares(
-            compressed, options._replace(omit_nan=False, axis=-1), estimate
-        )
-        ndim = result.status.ndim
-        return jax.tree.map(
-            lambda x: jnp.broadcast_to(x, result.status.shape + x.shape[ndim:]), result
-        )
+def _windows(problem: Problem, starts: Array, options: Options, *static: Any) -> Fit:
+    return unrounded(problem, _fit_windows, options, starts.ravel(), *static)
 
-    if problem.exact is None:
-        return fit(options)
-    return in_double(
-        lambda: fit(options._replace(dtype=np.promote_types(options.dtype, float))),
-        like=options.dtype,
-    )
+
+def _fit_windows(
+    problem: Problem, options: Options, starts: Array, window: int, min_nobs: int, estimate: bool
+) -> Fit:
+    compressed = _compressed(problem, starts, options, window, min_nobs)
+    fit = fitting.least_squares(compressed, options._replace(omit_nan=False, axis=-1), estimate)
+    batch = fit.status.shape
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[len(batch) :]), fit)
 
 
 def _compressed(

@@ -1,26 +1,13 @@
 import jax
 import pytest
 
-from jaxest.kernels import ladder, route
+from jaxest.kernels import route
 
 
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield
-
-
-@pytest.fixture(scope="module", params=["direct", "ladder"])
-def each_start(request):
-    """Run a module as it is, and with tiny calls kept from going straight to QR."""
-    if request.param == "direct":
-        yield
-        return
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ladder, "DIRECT", 0)
-        jax.clear_caches()
-        yield
-    jax.clear_caches()
 
 
 @pytest.fixture(scope="module", params=["own route", "accelerator route"])

@@ -313,3 +313,11 @@ def test_equal_shapes_never_retrace(rng, monkeypatch):
     for noise in 0.5, 2.0:
         X = jnp.asarray(normal(rng, N, P))
         assert jaxest.lmmse(X, X[:, 0], noise=noise, prior=Diagonal([1, noise])).ok
+
+
+def test_a_double_design_whose_problems_take_different_rungs(rng):
+    X, y = normal(rng, 64, 12, 2), normal(rng, 64, 12, dtype=np.float32)
+    X[..., 0] = 1
+    X[0, :, 1] += 2000
+    gradient = jax.grad(lambda y: jaxest.lse(X, y).coef[:, 1].sum())(y)
+    assert_close(gradient, np.linalg.pinv(X)[:, 1], 1e-5)

@@ -68,6 +68,27 @@ def test_a_batch_is_a_loop(problem):
     assert batch.status[:7].tolist() == [0, 1, 3, 4, 2, 3, 0]
 
 
+@pytest.mark.parametrize(
+    "prior",
+    [
+        jaxest.Diagonal([np.inf, 0.0, 2.0]),
+        jaxest.Factor([[1.0, 0], [2, 1], [-1, 3]]),
+        jaxest.Precision([[1.0, -1, 0], [-1, 1, 0], [0, 0, 4]]),
+    ],
+    ids=lambda prior: type(prior).__name__,
+)
+@given(problems())
+def test_a_posterior_and_its_draws_do_not_depend_on_the_rung(prior, problem):
+    _, X, y, w = problem
+    settings = {"noise": 0.5, "prior": prior, "prior_mean": [1.0, 0, -2]}
+    batch = jaxest.lmmse(X, y, weights=w, **settings)
+    for i in range(0, COUNT, 5):
+        single = jaxest.lmmse(X[i], y[i], weights=w[i], **settings)
+        assert_matches(batch, members(single, ("coef", "cov", "rss", "log_evidence")), i, 1e-8)
+        alone = jax.tree.map(lambda x, i=i: x[i if len(x) > 1 else 0], batch)
+        assert_close(*(fit.sample(jax.random.key(0)) for fit in (alone, single)), 1e-7)
+
+
 @given(problems())
 def test_a_flat_prior_is_wls(problem):
     _, X, y, w = problem

@@ -41,36 +41,6 @@ def with_value(value: Array, expression: Array) -> Array:
     return lax.stop_gradient(value) + (expression - lax.stop_gradient(expression))
 
 
-def as_reals(a: Array) -> Array:
-    """A complex column becomes two real ones. On the CPU, real products are twice as fast."""
-    if not jnp.iscomplexobj(a):
-        return a
-    parts = jnp.where(jnp.arange(2) == 0, a.real[..., None], a.imag[..., None])
-    return parts.reshape(*a.shape[:-1], -1)
-
-
-def complex_cross(parts: Array) -> Array:
-    """aᴴb, from the product of `as_reals(a)` transposed and `as_reals(b)`."""
-    even, odd = parts[..., ::2, :], parts[..., 1::2, :]
-    return lax.complex(even[..., ::2] + odd[..., 1::2], even[..., 1::2] - odd[..., ::2])
-
-
-def square(a: Array) -> Array:
-    """aᴴa."""
-    parts = as_reals(a)
-    return complex_cross(parts.mT @ parts) if jnp.iscomplexobj(a) else parts.mT @ parts
-
-
-def times(a: Array, b: Array) -> Array:
-    """a @ b for a small b, by real products."""
-    if not jnp.iscomplexobj(b):
-        return a @ b
-    if jnp.iscomplexobj(a):
-        a, b = as_reals(a), jnp.stack([b, 1j * b], axis=-2).reshape(*b.shape[:-2], -1, b.shape[-1])
-    parts = a @ as_reals(b)
-    return lax.complex(parts[..., ::2], parts[..., 1::2])
-
-
 def inner(a: Array, b: Array) -> Array:
     """Re aᴴb over the last axis."""
     return jnp.real(jnp.conj(a) * b).sum(-1)

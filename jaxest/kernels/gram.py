@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest.kernels import small
-from jaxest.kernels.dense import as_reals, complex_cross, times
+from jaxest.kernels.matmuls import as_reals, blocked_square, complex_cross, long_times, times
 from jaxest.kernels.route import Route
 from jaxest.kernels.selection import Selection
-from jaxest.kernels.sums import BLOCK, abs2, row_sums, total, trailing
+from jaxest.kernels.sums import SHORT, abs2, row_sums, total, trailing
+from jaxest.kernels.triangle import phases
 from jaxest.kernels.types import Rows, used, weighted
 
 FUSED = 20  # up to this many real columns, loops over short rows beat a batched matrix product
@@ -33,7 +34,7 @@ class Moments(NamedTuple):
 
 def is_fused(X: Array) -> bool:
     (n, p), parts = X.shape[-2:], 2 if jnp.iscomplexobj(X) else 1
-    return p * parts <= (FUSED if n <= 4 * BLOCK else ONE_LOOP)
+    return p * parts <= (FUSED if n <= SHORT else ONE_LOOP)
 
 
 def moments(
@@ -110,14 +111,12 @@ def _centred(X: Array, y: Array, centre: Array | None) -> Array:
         return y
     if len(X) == 1 < centre.shape[1]:
         return y - times(centre.T, X[0].T)
-    if jnp.iscomplexobj(X):
-        return y - times(X, centre.T[..., None])[..., 0]
-    return y - (X * centre.T[:, None]).sum(-1)
+    return y - times(X, centre.T[..., None])[..., 0]
 
 
 def _stretch(X: Array, dtype: jnp.dtype, route: Route) -> int:
     """The rows of one problem that fill a chunk."""
-    return max(4 * BLOCK, route.chunk_bytes // (X.shape[-1] * dtype.itemsize))
+    return max(2 * SHORT, route.chunk_bytes // (X.shape[-1] * dtype.itemsize))
 
 
 def _by_matmul(
@@ -125,7 +124,7 @@ def _by_matmul(
 ) -> Moments:
     (n, p), limit = chunk.whole.X.shape[-2:], _stretch(chunk.whole.X, dtype, route)
     # Long rows go in pieces, which keep the sums accurate and give each core its own.
-    pieces = 1 if p >= WIDE else -(-min(n, limit) // (4 * BLOCK))
+    pieces = 1 if p >= WIDE else -(-min(n, limit) // SHORT)
 
     def sums(rows: Rows) -> tuple[Array, Array, Array, Array]:
         X, w = rows.X.astype(dtype), rows.weight(dtype)
@@ -136,9 +135,8 @@ def _by_matmul(
         if w is not None:
             root = None if rows.weights is None else jnp.sqrt(w)[..., None]
             X, Y = (weighted(root, used(w[..., None], a)) for a in (X, Y))
+        gram = blocked_square(X, pieces)
         X, Y = (a.reshape(len(a), pieces, -1, a.shape[-1]) for a in (X, Y))
-        flat = X.reshape(-1, *X.shape[2:])  # with two batch axes, XLA would transpose a copy
-        gram = (flat.mT @ flat).reshape(len(X), pieces, *flat.shape[-1:] * 2).sum(1)
         moment = (Y.mT @ X).sum(1).mT
         return gram, moment, (Y * Y).sum((1, 2, 3)), _count(y, w)
 
@@ -167,7 +165,7 @@ def share(X: Array, orthogonalise: bool) -> SharedDesign:
     inverse = None
     if orthogonalise:
         root, identity = jnp.linalg.qr(X, mode="r"), jnp.eye(p, dtype=X.dtype)
-        root = jnp.where((abs(jnp.diag(root)) > 0).all(), root, identity)
+        root = jnp.where((abs(jnp.diag(root)) > 0).all(), jnp.conj(phases(root)).T * root, identity)
         # Substitution perturbs each row by its own size, so any subset of the rows stays accurate.
         Q, inverse = jnp.split(
             lax.linalg.triangular_solve(root, jnp.concatenate([X, identity])), [n]
@@ -182,21 +180,33 @@ def shared_moments(design: SharedDesign, rows: Rows, centre: Array | None) -> tu
     """The moments of Q and y − Q @ centre, and the weighted squared norms of X's columns."""
     p, dtype = design.Q.shape[1], design.Q.dtype
     w = rows.weight(dtype)
-    y = _centred(design.Q[None], rows.y.astype(dtype), centre) + design.spoil
+    y = _centred(design.Q[None], rows.y.astype(dtype), centre)
     if w is None:
         pairs = design.products.sum(1, keepdims=True)
-    elif p <= small.UNROLLED and dtype.kind != "c":  # straight into the layout that is wanted
-        pairs = jnp.einsum("kn,bn->kb", design.products, w)
+    elif p <= small.UNROLLED and dtype.kind != "c" and w.shape[-1] <= SHORT:
+        pairs = jnp.einsum("kn,bn->kb", design.products, w)  # straight into batch-last
     else:
-        pairs = times(w, design.products.T).T
-    moment = times(weighted(w, used(w, y)), jnp.conj(design.Q)).T
+        pairs = long_times(w, design.products.T).T
 
     slot = np.zeros((p, p), int)
     i, j = np.triu_indices(p)
     slot[i, j] = slot[j, i] = np.arange(len(i))
     gram = jnp.where(np.tri(p, k=-1, dtype=bool)[..., None], jnp.conj(pairs[slot]), pairs[slot])
+    squares = jnp.real(pairs[-p - 1 : -1])
+
+    def terms(block: tuple[Array, Array, Array, Array]) -> list[Array]:
+        Q, spoil, y, w = block
+        y = used(w, y + spoil)
+        return [w * y * y, _census(w), *(w * y * Q[..., j] for j in range(p))]
+
+    # In double precision, storing the terms for a product costs more than a scalar loop.
+    if w is not None and p <= ONE_LOOP and dtype == jnp.float64:
+        energy, census, *sums = row_sums(terms, (design.Q[None], design.spoil[None], y, w), axis=1)
+        return Moments(gram, jnp.concatenate(sums).reshape(p, -1), energy, census), squares
+    y += design.spoil
+    moment = long_times(weighted(w, used(w, y)), jnp.conj(design.Q)).T
     census = jnp.real(pairs[-1]) if rows.weights is None else _count(y, w)
-    return Moments(gram, moment, _energy(y, w), census), jnp.real(pairs[-p - 1 : -1])
+    return Moments(gram, moment, _energy(y, w), census), squares
 
 
 def residual_squares(chunk: Selection, dtype: jnp.dtype, route: Route, coef: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Householder QR of the rows: the rescue of hard problems, and one design with many responses."""
+"""Solve by QR of the rows: hard or tiny problems, and one design with many responses."""
 
 import functools
 
@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from jaxest.kernels import qr, triangle
 from jaxest.kernels.batches import batch_shape
-from jaxest.kernels.dense import all_finite, times
+from jaxest.kernels.dense import all_finite
+from jaxest.kernels.matmuls import times
 from jaxest.kernels.route import Route
 from jaxest.kernels.selection import Selection
 from jaxest.kernels.sums import abs2, length
@@ -50,7 +51,7 @@ def respond(
     `beyond` is the norm of each response's part outside the design's span.
     """
     if mean is not None:
-        c = c - times(mean.astype(c.dtype), R.mT)
+        c = (c - times(mean.astype(R.dtype), R.mT)).astype(c.dtype)
     t = times(c, jnp.conj(inverse.range))
     shift = times(c, jnp.conj(inverse.range) @ inverse.factor.mT)
     return (

@@ -16,10 +16,10 @@ from jax import Array, lax
 
 from jaxest.kernels import gram, householder, small
 from jaxest.kernels.batches import batch_shape, map_chunks, redo, take
-from jaxest.kernels.dense import square
+from jaxest.kernels.matmuls import square
 from jaxest.kernels.route import Route
 from jaxest.kernels.selection import Selection
-from jaxest.kernels.sums import abs2
+from jaxest.kernels.sums import BLOCK, SHORT, abs2
 from jaxest.kernels.types import Prior, Rows, Solution, Status, finish
 
 QR_COST = 24  # what QR costs per problem, in second passes
@@ -59,9 +59,9 @@ class Limits(NamedTuple):
         two_passes = 2e-3 / eps if dtype == route.working_dtype(rows.X) else 0
         if dtype != rows.y.dtype:
             return cls(1e8, two_passes, two_passes, 1e8)
-        # Rounding in a sum grows with the root of its length, up to the longest block.
-        one_pass = p + 30 * min(1, 8 / math.sqrt(min(n, 1024)))
-        return cls(one_pass, two_passes, 1e-4 / p / eps**2, 100)
+        # A sum of like terms errs by about ε/18 per term. Inflated, that must stay below 100 ε.
+        sequence = n if n <= SHORT and p <= gram.FUSED else min(n, BLOCK)
+        return cls(p + min(30, 1800 / sequence - 1), two_passes, 1e-4 / p / eps**2, 100)
 
 
 def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
@@ -94,7 +94,10 @@ def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
     shared, promising = prepared(first), None
     if one_design and first != working:  # a design such as (1, year) need not try single sums
         design = square(rows.X.reshape(n, p))[..., None]
-        moments, limits = gram.Moments(design, design[0], 0, 0), Limits.of(rows, first, route)
+        moments, limits = (
+            gram.Moments(design, design[0], *jnp.zeros((2, 1))),
+            Limits.of(rows, first, route),
+        )
         promising = _estimate(moments, small.diagonal(design), limits, route)[0].accurate[0]
 
     def chunk(start: Array, count: int) -> tuple[Solution, Array]:
@@ -196,7 +199,8 @@ def _first_two_rungs(
         nonfinite = ~jnp.isfinite(small.column_sum(squares + abs(moments.moment)))
     else:  # an infinite sum may be overflow, and waits for QR
         nonfinite = jnp.isnan(small.column_sum(squares) + moments.energy)
-    nobs = jnp.nan_to_num(moments.census)
+    countable = rows.y.shape[-1] * jnp.finfo(dtype).eps <= 1
+    nobs = jnp.nan_to_num(moments.census) if countable else rows.nobs()
     status = householder.faults(rows, prior, nobs, jnp.isnan(moments.census), nonfinite)
 
     system, sizes = coordinates.posterior_system(moments, route)

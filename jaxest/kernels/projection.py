@@ -10,12 +10,13 @@ from jax import Array, lax
 
 from jaxest.kernels import householder, qr, triangle
 from jaxest.kernels.batches import batch_shape, map_chunks, take
-from jaxest.kernels.dense import times
+from jaxest.kernels.matmuls import long_times, times
 from jaxest.kernels.route import Route
 from jaxest.kernels.sums import long_length
 from jaxest.kernels.types import PER_DESIGN, Prior, Rows, Solution, finish, used, weighted
 
 RESPONSES = 8  # with fewer responses per design, the ladder is faster although it repeats work
+UNBLOCKED = 1024  # rows in one product: no condition number multiplies its rounding
 
 
 def design_batch(rows: Rows, prior: Prior | None, ndim: int) -> tuple[int, ...] | None:
@@ -70,13 +71,13 @@ def _project(
     Q, R = qr.orthogonal_factors(jnp.broadcast_to(X, (count, n, p)), rows.X.dtype, route)
     inverse = triangle.invert(R, prior, rows.X.dtype)
     # Rounding these costs no more than the rounding of y, so the products run in the data's type.
-    Q, R = Q.astype(dtype), R.astype(dtype)
+    Q = Q.astype(dtype)
     maps = inverse._replace(
         **{k: getattr(inverse, k).astype(dtype) for k in ("factor", "range", "penalty")}
     )
     root = None if w is None else jnp.sqrt(w)[:, None].astype(jnp.finfo(dtype).dtype)
     # One product over all responses reads them in place, where a chunk would be copied first.
-    at_once = root is None and 4 * p <= n and count == 1 and dtype.kind != "c"
+    at_once = root is None and 4 * p <= n <= UNBLOCKED and count == 1 and dtype.kind != "c"
     projections = fetch()[0] @ Q if at_once else None
 
     def chunk(start: Array, size: int) -> Solution:
@@ -85,7 +86,11 @@ def _project(
             (*fetch(), projections),
         )
         y = jnp.broadcast_to(weighted(root, used(root, y)), (count, size, n))
-        c = times(y, jnp.conj(Q)) if c is None else jnp.broadcast_to(c, (count, size, p))
+        c = (
+            long_times(y, jnp.conj(Q), UNBLOCKED)
+            if c is None
+            else jnp.broadcast_to(c, (count, size, p))
+        )
         beyond = long_length(lambda: y - times(c, Q.mT))
         response = householder.respond(R, maps, mean, c, beyond)
         solution = householder.assemble(inverse, response, nobs, status)

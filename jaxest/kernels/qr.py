@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.kernels.dense import hermitian, square
+from jaxest.kernels.dense import hermitian
+from jaxest.kernels.matmuls import square
 from jaxest.kernels.route import Route
 from jaxest.kernels.sums import abs2, row_sums
 

@@ -10,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-BLOCK = 256  # rows summed in sequence; rounding error grows with this
+# Like terms, such as an intercept's, round alike, so a sum's error grows in step with its length.
+SHORT = 512  # rows that are summed in one sequence
+BLOCK = 256  # more go in blocks of at most this many
+FEW = 8  # blocks whose sums are added up without a reduction
 
 
 def abs2(x: Array) -> Array:
@@ -60,15 +63,17 @@ def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> l
         )
         if blocks == 1:
             return sums
-        totals = jnp.stack(sums).sum(-1)  # complex if any is
+        stack = jnp.stack(sums)  # complex if any is
+        totals = total(jnp.unstack(stack, axis=-1)) if blocks <= FEW else stack.sum(-1)
         return [
             t if jnp.iscomplexobj(s) else jnp.real(t) for s, t in zip(sums, totals, strict=True)
         ]
 
-    if n <= 4 * BLOCK:
+    if n <= SHORT:
         return part(0, 1, n)
-    sums = part(0, n // BLOCK, BLOCK)
-    return list(map(lax.add, sums, part(n - n % BLOCK, 1, n % BLOCK))) if n % BLOCK else sums
+    blocks, rest = divmod(n, length := n // -(-n // BLOCK))
+    sums = part(0, blocks, length)
+    return list(map(lax.add, sums, part(n - rest, 1, rest))) if rest else sums
 
 
 @jax.custom_jvp

@@ -30,6 +30,12 @@ def upper_inverse(R: Array) -> Array:
     return lax.linalg.triangular_solve(R, identity)
 
 
+def phases(R: Array) -> Array:
+    """Of the diagonal, as a row. With them, QR gives the factor that Cholesky would."""
+    diagonal = jnp.diagonal(R, axis1=-2, axis2=-1)[..., None, :]
+    return jnp.where(diagonal == 0, 1, jnp.sign(diagonal))
+
+
 def invert(R: Array, prior: Prior | None, precision: jnp.dtype) -> Inverse:
     """`precision` is that of the data, which sets where rank is lost."""
     eps = float(jnp.finfo(precision).eps)
@@ -38,10 +44,11 @@ def invert(R: Array, prior: Prior | None, precision: jnp.dtype) -> Inverse:
     sizes = length(R.mT)
     if prior is None:
         basis, flat = identity, jnp.ones((count, p), bool)
-        F = upper_inverse(R)
+        F = upper_inverse(R) * phases(R)
         inflation = abs2(sizes[..., None] * F).sum((1, 2))
         logdet = jnp.zeros(count, sizes.dtype)
-        regular = Inverse(F, identity, jnp.zeros_like(R), logdet, inflation, jnp.full(count, p))
+        rank, turn = jnp.full(count, p), identity * phases(R)
+        regular = Inverse(F, turn, jnp.zeros_like(R), logdet, inflation, rank)
     else:
         basis = identity * prior.root[:, None] if prior.is_diagonal else prior.root.astype(R.dtype)
         basis, flat = jnp.broadcast_to(basis, R.shape), jnp.broadcast_to(prior.flat, (count, p))
@@ -67,7 +74,7 @@ def _with_penalty(R: Array, basis: Array, penalised: Array, sizes: Array) -> Inv
     order = jnp.argsort(-abs(stack).max(-1), axis=-1)
     Q, T = jnp.linalg.qr(jnp.take_along_axis(stack, order[..., None], axis=1))
     Q = jnp.take_along_axis(Q, jnp.argsort(order, axis=-1)[..., None], axis=1)
-    F = upper_inverse(T)
+    F, Q = upper_inverse(T) * phases(T), Q * phases(T)
     logdet = 2 * jnp.log(abs(jnp.diagonal(T, axis1=1, axis2=2))).sum(-1)
     inflation = abs2(jnp.hypot(sizes, penalised)[..., None] * F).sum((1, 2))
     return Inverse(basis @ F, Q[:, :p], Q[:, p:], logdet, inflation, jnp.full(count, p))

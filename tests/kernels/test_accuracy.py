@@ -52,6 +52,12 @@ def assert_as_accurate_as_qr(fit, X, y, part=slice(None), truth=extended):
     assert fit.ok[part].all()
 
 
+def joined(fits):
+    fits = list(fits)
+    names = "coef", "rss", "stderr", "ok"
+    return SimpleNamespace(**{k: np.concatenate([getattr(fit, k) for fit in fits]) for k in names})
+
+
 def conditions(dtype):
     return [1, 4, 8, *np.geomspace(30, 0.01 / np.finfo(dtype).eps, 9, dtype=float)]
 
@@ -67,6 +73,8 @@ def conditions(dtype):
         ("c16", 1100, 2),
         ("f8", 60, 11),
         ("f4", 60, 18),
+        ("f4", 70, 22),
+        ("c16", 40, 11),
     ],
 )
 def test_every_condition_in_one_batch(rng, dtype, n, p):
@@ -94,11 +102,61 @@ def test_one_design(rng, dtype, masked):
         for noise in 0.01, 1000 * np.finfo(dtype).eps:
             y, where = responses(rng, X, noise), np.ones((16, 30), bool) if masked else None
             fits = [jaxest.lse(X[i], y[i : i + 16], scale=1, where=where) for i in range(0, 80, 16)]
-            joined = {
-                k: np.concatenate([getattr(fit, k) for fit in fits])
-                for k in ("coef", "rss", "stderr", "ok")
-            }
-            assert_as_accurate_as_qr(SimpleNamespace(**joined), X, y)
+            assert_as_accurate_as_qr(joined(fits), X, y)
+
+
+@pytest.mark.parametrize(("dtype", "n", "p"), [("f4", 200, 40), ("f8", 2101, 21)])
+def test_wide_designs_at_the_edge_of_one_pass(rng, dtype, n, p):
+    """An intercept beside columns with a common mean is the worst case of a Gram matrix."""
+    for inflation in 0, 3, 6, 12, 25, 50:
+        X = normal(rng, 12, n, p, dtype=dtype) + (inflation / 2 / p) ** 0.5
+        X[..., 0] = 1
+        y = X.sum(-1) + responses(rng, X, 0.01)
+        assert_as_accurate_as_qr(jaxest.lse(X, y, scale=1), X, y)
+
+
+@pytest.mark.parametrize(("dtype", "p"), [("f4", 12), ("c16", 6)])
+def test_rows_that_take_several_stretches(rng, dtype, p):
+    X = normal(rng, 2, 200_003, p, dtype=dtype)
+    y, kept = responses(rng, X, 0.01), rng.random(200_003) < 0.9
+    fit = jaxest.lse(X, np.where(kept, y, np.nan), scale=1, where=kept)
+    assert_as_accurate_as_qr(fit, X[:, kept], y[:, kept])
+    assert (fit.nobs == kept.sum()).all()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_one_long_design(rng, dtype, masked):
+    n = 10_001
+    where = np.ones((16, n), bool) if masked else None
+    for kappa in 1, 3, 300, 0.01 / np.finfo(dtype).eps:
+        X = with_spectrum(rng, 16, n, 3, kappa, dtype).repeat(16, axis=0)
+        y = responses(rng, X, 1e-3 / n**0.5)
+        fit = joined(
+            jaxest.lse(X[i], y[i : i + 16], scale=1, where=where) for i in range(0, 256, 16)
+        )
+        assert_as_accurate_as_qr(fit, X, y, slice(None, None, 16))
+    with failures_expected():
+        assert (jaxest.lse(X[0][:, [0, 1, 0]], y[:16], scale=1, where=where).rank == 2).all()
+
+
+@pytest.mark.parametrize(("n", "p"), [(120, 2), (500, 2), (1000, 2), (1000, 11)])
+def test_like_terms_that_round_alike(rng, n, p):
+    for offset in 0, 1, 1.4, 1.9, 2.5:
+        X = normal(rng, 32, n, p)
+        X[..., 0], X[..., 1] = 0.1 + rng.random((32, 1)), X[..., 1] + offset
+        y = responses(rng, X, 0.01)
+        assert_as_accurate_as_qr(jaxest.lse(X, y, scale=1), X, y)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_level_of_long_flat_series(rng, dtype, weighted):
+    n = 200_001
+    X, level = line(normal(rng, n, dtype=dtype)), rng.uniform(1, 2, (16, 1)).astype(dtype)
+    weights = np.full((16, n) if weighted else n, 0.3, dtype)
+    coef = jaxest.wls(X, level.repeat(n, axis=1), weights=weights).coef
+    assert_close(coef, level * [1, 0], 50 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -134,6 +192,14 @@ def test_data_whose_squares_leave_the_range(rng, dtype, size, shared):
         assert_close(fit.r2, plain.r2, 100 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("dtype", "a", "b"), [("f4", 1e-11, 1e-29), ("f8", 1e-140, 1e-200)])
+def test_products_that_underflow_are_not_a_zero_response(rng, dtype, a, b):
+    X = normal(rng, 16, 10, 2, dtype=dtype)
+    y = responses(rng, X, 0.1)
+    scaled = jaxest.lse(X * a, y * b).coef * (a / b)
+    assert_close(scaled, jaxest.lse(X, y).coef, 100 * np.finfo(dtype).eps)
+
+
 def test_a_deficient_design_with_columns_of_any_size(rng):
     a, b, y = normal(rng, 3, 20)
     with failures_expected():
@@ -147,7 +213,8 @@ NIST = "Norris Pontius NoInt1 NoInt2 Filip Longley Wampler1 Wampler2 Wampler3 Wa
 
 
 @pytest.mark.parametrize("name", NIST.split())
-def test_nist(reference_data, name):
+@pytest.mark.parametrize("copies", [1, 16], ids=["straight to QR", "up the ladder"])
+def test_nist(reference_data, name, copies):
     case = json.loads((reference_data / "nist/certified.json").read_text())[name]
     x, y, model = np.array(case["x"], float), np.array(case["y"], float), case["model"]
     X = x[:, None] ** np.arange(1, model["degree"] + 1) if x.ndim == 1 else x
@@ -158,8 +225,8 @@ def test_nist(reference_data, name):
         error = np.max(abs(value - certified) / np.where(certified == 0, 1, abs(certified)))
         return -np.log10(max(error, 1e-15))
 
-    fit, (coef, rss, variances) = jaxest.lse(X, y), gels(X, y)
-    assert fit.ok
+    fit, (coef, rss, variances) = jaxest.lse(np.stack([X] * copies), y), gels(X, y)
+    assert fit.ok.all()
     assert digits(fit.coef, case["coefficients"]) >= digits(coef, case["coefficients"]) - 1
-    stderr = np.sqrt(variances * rss / fit.dof)
+    stderr = np.sqrt(variances * rss / fit.dof[0])
     assert digits(fit.stderr, case["coefficient_sd"]) >= digits(stderr, case["coefficient_sd"]) - 1

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 from jaxest.covariance import Covariance
 
@@ -35,7 +35,7 @@ def checked_once(function: Callable[P, T]) -> Callable[P, T]:
 def _is_local(value: Any) -> bool:
     """A trace would hide how an array is sharded."""
     concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    return concrete and isinstance(value.sharding, SingleDeviceSharding)
+    return concrete and not isinstance(value.sharding, NamedSharding)
 
 
 def _is_operand(keyword: tuple[str, Any]) -> bool:

@@ -7,80 +7,50 @@
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.kernels import gram, householder, small
+from jaxest.kernels import gram, householder, rungs, small
 from jaxest.kernels.batches import batch_shape, map_chunks, redo, take
-from jaxest.kernels.matmuls import square
 from jaxest.kernels.route import Route
 from jaxest.kernels.selection import Selection
-from jaxest.kernels.sums import BLOCK, SHORT, abs2
-from jaxest.kernels.types import Prior, Rows, Solution, Status, finish
+from jaxest.kernels.types import Prior, Rows, Solution
 
-QR_COST = 24  # what QR costs per problem, in second passes
+T = TypeVar("T")
 DIRECT = 1 << 14  # of n p² in all: up to here, QR costs less than the branches that would avoid it
 SHARED_PRODUCTS = 1 << 23  # the most column products to store for one design, unless y is larger
 
 
-class Estimate(NamedTuple):
-    """A chunk's solution so far, batch-last, in the coordinates z of its prior."""
-
-    z: Array
-    misfit: Array
-    cancelled: Array  # the size of the terms that misfit is the difference of
-    logdet: Array
-    inflation: Array  # about κ²: the sum of the variance inflation factors, or a bound on it
-    accurate: Array
-
-
-Factor = Callable[[], Array]  # builds the triangle F with FFᴴ the covariance of z
-
-
-class Limits(NamedTuple):
-    """The largest values at which each shortcut still matches QR in the data's precision."""
-
-    one_pass: float  # of the inflation
-    two_passes: float  # likewise
-    full_rank: float  # likewise
-    cancellation: float  # of cancelled / rss
-
-    @classmethod
-    def of(cls, rows: Rows, dtype: jnp.dtype, route: Route) -> "Limits":
-        n, p = rows.X.shape[-2:]
-        eps = float(jnp.finfo(dtype).eps)
-        if dtype != rows.X.dtype:
-            # Double sums err by κ² 1e-16, which is below κ 1e-7 until a single design loses rank.
-            return cls(1e11, 1e11, 1e11, 1e8)
-        two_passes = 2e-3 / eps if dtype == route.working_dtype(rows.X) else 0
-        if dtype != rows.y.dtype:
-            return cls(1e8, two_passes, two_passes, 1e8)
-        # A sum of like terms errs by about ε/18 per term. Inflated, that must stay below 100 ε.
-        sequence = n if n <= SHORT and p <= gram.FUSED else min(n, BLOCK)
-        return cls(p + min(30, 1800 / sequence - 1), two_passes, 1e-4 / p / eps**2, 100)
-
-
 def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
     batch = batch_shape((rows, prior), ndim)
-    total, (n, p), working = math.prod(batch), rows.X.shape[-2:], route.working_dtype(rows.X)
+    total, (n, p) = math.prod(batch), rows.X.shape[-2:]
 
-    def rescue(index: Array, count: int | None = None) -> Solution:
+    def by_qr(index: Array, count: int | None = None) -> Solution:
         problems = Selection(rows, batch, index, count)
         return householder.solve(problems, take(prior, batch, index, count), route)
 
-    def unflattened(solution: Solution) -> Solution:
-        return jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (total, *x.shape[1:])).reshape(batch + x.shape[1:]),
-            solution,
-        )
-
     if total < small.LANES and total * n * (p + 1) ** 2 <= DIRECT:
-        return unflattened(rescue(jnp.array(0), total))
+        solution = _per_problem(by_qr(jnp.array(0), total), total)
+    else:
+        block = route.rescue_bytes // (route.working_dtype(rows.X).itemsize * (n + 8 * p) * (p + 1))
+        # XLA turns a gather of one problem into a slice, and then transposes all of X for it.
+        block = max(min(2, total), min(block, total // 64))
+        solution = redo(by_qr, *_by_cholesky(rows, prior, batch, route), block)
+    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), solution)
 
+
+def _per_problem(results: T, count: int) -> T:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), results)
+
+
+def _by_cholesky(
+    rows: Rows, prior: Prior | None, batch: tuple[int, ...], route: Route
+) -> tuple[Solution, Array]:
+    """The first two rungs, a chunk at a time, and which problems they leave."""
+    total, (n, p), working = math.prod(batch), rows.X.shape[-2:], route.working_dtype(rows.X)
     one_design = rows.X.size == n * p and total >= max(p, small.LANES)
     one_design &= n * p * p <= max(SHARED_PRODUCTS, total * n)
     fused = gram.is_fused(rows.X) and not one_design
@@ -91,23 +61,15 @@ def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
         orthogonalise = prior is None and dtype == working == rows.y.dtype and n >= p
         return gram.share(rows.X.astype(dtype).reshape(n, p), orthogonalise) if one_design else None
 
-    shared, promising = prepared(first), None
-    if one_design and first != working:  # a design such as (1, year) need not try single sums
-        design = square(rows.X.reshape(n, p))[..., None]
-        moments, limits = (
-            gram.Moments(design, design[0], *jnp.zeros((2, 1))),
-            Limits.of(rows, first, route),
-        )
-        promising = _estimate(moments, small.diagonal(design), limits, route)[0].accurate[0]
+    shared = prepared(first)
+    # A design such as (1, year) need not try single sums in every chunk.
+    promising = rungs.one_pass_suffices(rows, route) if one_design and first != working else None
 
     def chunk(start: Array, count: int) -> tuple[Solution, Array]:
         def attempt(dtype: jnp.dtype, shared: gram.SharedDesign | None) -> tuple[Solution, Array]:
-            problems, priors = (
-                Selection(rows, batch, start, count),
-                take(prior, batch, start, count),
-            )
-            results = _first_two_rungs(problems, priors, shared, dtype, route)
-            return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape[1:])), results)
+            problems = Selection(rows, batch, start, count)
+            results = rungs.climb(problems, take(prior, batch, start, count), shared, dtype, route)
+            return _per_problem(results, count)
 
         quick = jax.jit(lambda: attempt(first, shared), inline=True)
         if first == working:
@@ -115,7 +77,7 @@ def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
         all_left = jax.tree.map(jnp.ones_like, jax.eval_shape(quick))
         results = quick() if promising is None else lax.cond(promising, quick, lambda: all_left)
         return lax.cond(
-            _are_many(results[1]), lambda: attempt(working, prepared(working)), lambda: results
+            rungs.are_many(results[1]), lambda: attempt(working, prepared(working)), lambda: results
         )
 
     # One loop stores no rows, but they should stay in the last cache for the next pass.
@@ -123,224 +85,4 @@ def solve(rows: Rows, prior: Prior | None, ndim: int, route: Route) -> Solution:
     limit = route.chunk_bytes // (first.itemsize * max(3 * (p + 1) ** 2, row_cost))
     if one_design:  # each chunk reads all the column products
         limit = max(limit, min(2 * p, total // 4))
-    solution, pending = map_chunks(chunk, total, limit)
-    block = route.rescue_bytes // (working.itemsize * (n + 8 * p) * (p + 1))
-    # XLA turns a gather of one problem into a slice, and then transposes all of X for it.
-    solution = redo(rescue, solution, pending, max(min(2, total), min(block, total // 64)))
-    return unflattened(solution)
-
-
-def _are_many(wanting: Array) -> Array:
-    """A second pass runs on the whole chunk, so a few problems are cheaper to leave to QR."""
-    return wanting.sum() * QR_COST > len(wanting)
-
-
-class Coordinates(NamedTuple):
-    """β = mean + basis @ z, and the penalty Σ penalised |z|². All batch-last; None is trivial."""
-
-    basis: Array | None = None  # (p, p, batch), or (p, batch) if diagonal
-    mean: Array | None = None
-    penalised: Array | None = None
-
-    @classmethod
-    def of(cls, prior: Prior | None, dtype: jnp.dtype) -> "Coordinates":
-        if prior is None:
-            return cls()
-        mean = None if prior.mean is None else prior.mean.T.astype(dtype)
-        penalised = (~prior.flat.T).astype(jnp.finfo(dtype).dtype)
-        return cls(jnp.moveaxis(prior.root, 0, -1).astype(dtype), mean, penalised)
-
-    def columns(self, a: Array, route: Route) -> Array:
-        if self.basis is None:
-            return a
-        return (
-            self.basis[:, None] * a if self.basis.ndim == 2 else small.product(self.basis, a, route)
-        )
-
-    def coef(self, z: Array, route: Route) -> Array:
-        shift = self.columns(z[:, None], route)[:, 0]
-        return shift if self.mean is None else self.mean + shift
-
-    def penalty(self, z: Array) -> Array | float:
-        return 0.0 if self.penalised is None else small.column_sum(self.penalised * abs2(z))
-
-    def posterior_system(self, moments: gram.Moments, route: Route) -> tuple[gram.Moments, Array]:
-        """The normal equations of z, and the size of the terms summed into their diagonal."""
-        G, g, sizes = moments.gram, moments.moment, small.diagonal(moments.gram)
-        if self.basis is None or self.penalised is None:
-            return moments, sizes
-        if self.basis.ndim == 2:
-            G, g = jnp.conj(self.basis)[:, None] * G * self.basis, jnp.conj(self.basis) * g
-            sizes = abs2(self.basis) * sizes
-        else:
-            left = small.adjoint(self.basis)
-            G = small.product(left, small.product(G, self.basis, route), route)
-            g, sizes = small.apply(left, g, route), small.apply(abs2(left), sizes, route)
-        G += jnp.eye(len(G), dtype=G.dtype)[..., None] * self.penalised[:, None]
-        return moments._replace(gram=G, moment=g), sizes + self.penalised
-
-
-def _first_two_rungs(
-    chunk: Selection,
-    prior: Prior | None,
-    shared: gram.SharedDesign | None,
-    dtype: jnp.dtype,
-    route: Route,
-) -> tuple[Solution, Array]:
-    """Solve a chunk with sums in `dtype`, and say which of its problems are left."""
-    rows, p = chunk.rows(), chunk.whole.X.shape[-1]
-    limits, coordinates = Limits.of(rows, dtype, route), Coordinates.of(prior, dtype)
-    if shared is None:
-        moments = gram.moments(chunk, dtype, route, coordinates.mean)
-        squares = small.diagonal(moments.gram)
-    else:
-        moments, squares = gram.shared_moments(shared, rows, coordinates.mean)
-    if dtype != rows.X.dtype:  # double sums of single data cannot overflow
-        nonfinite = ~jnp.isfinite(small.column_sum(squares + abs(moments.moment)))
-    else:  # an infinite sum may be overflow, and waits for QR
-        nonfinite = jnp.isnan(small.column_sum(squares) + moments.energy)
-    countable = rows.y.shape[-1] * jnp.finfo(dtype).eps <= 1
-    nobs = jnp.nan_to_num(moments.census) if countable else rows.nobs()
-    status = householder.faults(rows, prior, nobs, jnp.isnan(moments.census), nonfinite)
-
-    system, sizes = coordinates.posterior_system(moments, route)
-    estimate, factor = _estimate(system, sizes, limits, route)
-    if shared is not None and shared.inverse is not None:
-        estimate, factor = _change_basis(
-            estimate, factor, sizes, shared.inverse, squares, limits.full_rank, route
-        )
-        sizes = squares
-    usable = status == Status.OK
-    if dtype == rows.X.dtype:
-        usable &= _in_range(moments, squares, sizes)
-    wanted = usable & ~estimate.accurate & (estimate.inflation < limits.two_passes)
-
-    def one_pass() -> tuple[Estimate, Array]:
-        return estimate, factor()
-
-    def two_passes() -> tuple[Estimate, Array]:
-        better, composed = _refine(estimate, factor(), chunk, coordinates, sizes, limits, route)
-        return better._replace(accurate=better.accurate & (wanted | estimate.accurate)), composed()
-
-    if limits.two_passes > limits.one_pass:
-        estimate, inverse = lax.cond(_are_many(wanted), two_passes, one_pass)
-    else:
-        estimate, inverse = one_pass()
-
-    solved = usable & estimate.accurate
-    coef, penalty = coordinates.coef(estimate.z, route), coordinates.penalty(estimate.z)
-    difference = estimate.misfit - penalty
-    rss = lax.cond(
-        (solved & (difference * limits.cancellation < estimate.cancelled)).any(),
-        lambda: gram.residual_squares(chunk, dtype, route, coef),
-        lambda: difference,
-    )
-    solution = Solution(
-        coef=coef.T,
-        shift=coordinates._replace(mean=None).coef(estimate.z, route).T,
-        rss=rss,
-        residual_norm=jnp.sqrt(rss),
-        misfit=rss + penalty,
-        status=status,
-        factor=jnp.moveaxis(coordinates.columns(inverse, route), -1, 0),
-        logdet=estimate.logdet,
-        cond=householder.condition(
-            small.column_sum(sizes * small.column_sum(abs2(inverse).swapaxes(0, 1))), p
-        ),
-        rank=jnp.full(1, p),
-        nobs=nobs,
-    )
-    # A result that overflows the data's precision is left to QR as well, which flags it.
-    solved &= small.column_sum(abs(coef)) < jnp.finfo(rows.y.dtype).max
-    return finish(solution, rows.y.dtype, status, status), (status == Status.OK) & ~solved
-
-
-def _in_range(moments: gram.Moments, squares: Array, sizes: Array) -> Array:
-    """Whether no square has overflowed, or lost digits to underflow."""
-    info = jnp.finfo(squares.dtype)
-    low, high = info.tiny / info.eps**2, info.max * info.eps**2
-    inside = ((sizes > low) & (sizes < high) & ((squares > low) | (squares == 0))).astype(
-        sizes.dtype
-    )
-    # Zeros show that y is zero, unless its products with tiny columns have underflowed.
-    silent = small.column_sum(abs(moments.moment) + (sizes < info.eps**2)) + moments.energy == 0
-    return (
-        (small.column_sum(inside) == len(sizes))
-        & (moments.energy < high)
-        & ((moments.energy > low) | silent)
-    )
-
-
-def _estimate(
-    system: gram.Moments, sizes: Array, limits: Limits, route: Route
-) -> tuple[Estimate, Factor]:
-    factored = small.cholesky(system.gram, system.moment, route)
-    inflation = small.column_sum(sizes * factored.variances)
-    p, accurate = len(sizes), inflation < limits.one_pass
-    if p > small.UNROLLED and limits.one_pass < 3 * p:
-        # Many slightly inflated columns do no harm: the error follows the weakest direction.
-        doubtful = ~accurate & (inflation < 3 * p)
-        weakest = lax.cond(
-            doubtful.any(),
-            lambda: small.squared_norm(factored.inverse(), jnp.sqrt(sizes)),
-            lambda: inflation,
-        )
-        accurate |= doubtful & (p - 1 + 1.5 * weakest < limits.one_pass)
-    estimate = Estimate(
-        z=factored.solution,
-        misfit=system.energy - factored.explained,
-        cancelled=system.energy + small.column_sum(sizes * abs2(factored.solution)),
-        logdet=factored.logdet,
-        inflation=inflation,
-        accurate=accurate,
-    )
-    return estimate, factored.inverse
-
-
-def _change_basis(
-    inner: Estimate,
-    factor: Factor,
-    inner_sizes: Array,
-    inverse: Array,
-    sizes: Array,
-    limit: float,
-    route: Route,
-) -> tuple[Estimate, Factor]:
-    """Express an estimate for the columns X @ inverse in the columns X."""
-    stretch = small.apply(abs2(inverse).swapaxes(0, 1), sizes, route) / inner_sizes
-    inflation = small.column_sum(stretch) * (inner.inflation - (len(inverse) - 1))
-    estimate = inner._replace(
-        z=small.apply(inverse, inner.z, route),
-        logdet=inner.logdet - 2 * small.column_sum(jnp.log(abs(small.diagonal(inverse)))),
-        inflation=inflation,
-        accurate=inner.accurate & (inflation < limit),
-    )
-    return estimate, lambda: small.product(inverse, factor(), route)
-
-
-def _refine(
-    first: Estimate,
-    inverse: Array,
-    chunk: Selection,
-    coordinates: Coordinates,
-    sizes: Array,
-    limits: Limits,
-    route: Route,
-) -> tuple[Estimate, Factor]:
-    """CholeskyQR2: solve again for the residual, on the columns that `inverse` makes orthogonal."""
-    triangular = coordinates.basis is None or coordinates.basis.ndim == 2
-    centre, basis = coordinates.coef(first.z, route), coordinates.columns(inverse, route)
-    system = gram.moments(chunk, first.z.dtype, route, centre, basis, triangular)
-    if coordinates.penalised is not None:
-        left = small.adjoint(inverse * coordinates.penalised[:, None])
-        system = system._replace(
-            gram=system.gram + small.product(left, inverse, route),
-            moment=system.moment - small.apply(left, first.z, route),
-            energy=system.energy + coordinates.penalty(first.z),
-        )
-    inner_sizes = small.diagonal(system.gram)
-    inner, factor = _estimate(system, inner_sizes, limits, route)
-    step, composed = _change_basis(
-        inner, factor, inner_sizes, inverse, sizes, limits.two_passes, route
-    )
-    return step._replace(z=first.z + step.z), composed
+    return map_chunks(chunk, total, limit)

@@ -82,7 +82,7 @@ def _by_cholesky(
 
     # One loop stores no rows, but they should stay in the last cache for the next pass.
     row_cost = 2 * n if one_design else n * p // 4 if fused and p <= gram.ONE_LOOP else n * (p + 1)
-    limit = route.chunk_bytes // (first.itemsize * max(3 * (p + 1) ** 2, row_cost))
-    if one_design:  # each chunk reads all the column products
-        limit = max(limit, min(2 * p, total // 4))
-    return map_chunks(chunk, total, limit)
+    room = route.chunk_bytes // first.itemsize
+    # With one design, each chunk reads all the column products, and so takes enough problems.
+    limit = max(room // max(row_cost, 1), min(2 * p, total // 4) if one_design else 1)
+    return map_chunks(chunk, total, min(limit, room // (3 * (p + 1) ** 2)))

@@ -30,20 +30,20 @@ def times(a: Array, b: Array) -> Array:
     return lax.complex(parts[..., ::2], parts[..., 1::2])
 
 
-def long_times(a: Array, b: Array, block: int = BLOCK) -> Array:
-    """`times`, summed by blocks of rows."""
+def long_times(a: Array, b: Array, short: int = SHORT) -> Array:
+    """`times`, summed by blocks unless the rows are few."""
     n = a.shape[-1]
-    if n <= max(block, SHORT):
+    if n <= short:
         return times(a, b)
     # Many blocks share one batched product. It needs a transposed copy, which a few do not repay.
-    batched = n - n % block if n > FEW * block else 0
+    batched = n - n % BLOCK if n > FEW * BLOCK else 0
     parts = [
-        times(a[..., start : start + block], b[..., start : start + block, :])
-        for start in range(batched, n, block)
+        times(a[..., start : start + BLOCK], b[..., start : start + BLOCK, :])
+        for start in range(batched, n, BLOCK)
     ]
     if batched:
-        left = a[..., :batched].reshape(*a.shape[:-1], -1, block).swapaxes(-2, -3)
-        right = b[..., :batched, :].reshape(*b.shape[:-2], -1, block, b.shape[-1])
+        left = a[..., :batched].reshape(*a.shape[:-1], -1, BLOCK).swapaxes(-2, -3)
+        right = b[..., :batched, :].reshape(*b.shape[:-2], -1, BLOCK, b.shape[-1])
         parts.append(times(left, right).sum(-3))
     return total(parts)
 
@@ -56,7 +56,7 @@ def blocked_square(a: Array, blocks: int) -> Array:
 
 def square(a: Array) -> Array:
     """aᴴa, summed by blocks of rows."""
-    parts, (blocks, rest) = as_reals(a), divmod(a.shape[-2], SHORT)
+    parts, (blocks, rest) = as_reals(a), divmod(a.shape[-2], max(BLOCK, 4 * a.shape[-1]))
     pieces = (parts[..., :rest, :], 1), (parts[..., rest:, :], blocks)
     gram = total(blocked_square(rows, count) for rows, count in pieces if rows.size)
     return complex_cross(gram) if jnp.iscomplexobj(a) else gram

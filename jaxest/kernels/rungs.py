@@ -14,6 +14,7 @@ from jaxest.kernels.sums import BLOCK, SHORT, abs2
 from jaxest.kernels.types import Prior, Rows, Solution, Status, finish
 
 QR_COST = 24  # what QR costs per problem, in second passes
+WIDE_SEQUENCE = 200  # a wide matrix product rounds like a sum of this many terms
 
 
 class Estimate(NamedTuple):
@@ -48,9 +49,9 @@ class Limits(NamedTuple):
         two_passes = 2e-3 / eps if dtype == route.working_dtype(rows.X) else 0
         if dtype != rows.y.dtype:
             return cls(1e8, two_passes, two_passes, 1e8)
-        # A sum of like terms errs by about ε/18 per term. Inflated, that must stay below 100 ε.
-        sequence = n if n <= SHORT and p <= gram.FUSED else min(n, BLOCK)
-        return cls(p + min(30, 1800 / sequence - 1), two_passes, 1e-4 / p / eps**2, 100)
+        # A sum of like terms errs by up to ε/14 per term. Inflated, that must stay below 100 ε.
+        sequence = min(n, WIDE_SEQUENCE) if p > gram.FUSED else n if n <= SHORT else BLOCK
+        return cls(p + min(30, 1400 / sequence - 1), two_passes, 1e-4 / p / eps**2, 100)
 
 
 def one_pass_suffices(rows: Rows, route: Route) -> Array:
@@ -216,7 +217,7 @@ def _estimate(
             lambda: small.squared_norm(factored.inverse(), jnp.sqrt(sizes)),
             lambda: inflation,
         )
-        accurate |= doubtful & (p - 1 + 1.5 * weakest < limits.one_pass)
+        accurate |= doubtful & (p - 1 + 1.25 * weakest < limits.one_pass)
     estimate = Estimate(
         z=factored.solution,
         misfit=system.energy - factored.explained,

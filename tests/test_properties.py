@@ -111,3 +111,9 @@ def test_broadcasting(rng, designs, responses, weights):
             assert_close(fit.coef, (inverse @ (root * y[..., None]))[..., 0])
             assert_close(fit.cov, inverse @ inverse.mT)
             assert fit.nobs.shape == fit.cond.shape == batch
+
+
+@pytest.mark.parametrize("p", [3, 22])
+def test_one_design_with_too_few_responses_to_project(rng, p):
+    X, y = normal(rng, 1500, p) + 5, normal(rng, 3, 1500)
+    assert_close(jaxest.lse(X, y).coef, np.linalg.lstsq(X, y.T)[0].T)

@@ -78,7 +78,7 @@ def refuse_hidden_mask(name: str, found: bool) -> None:
 
 
 def for_device(array: Any) -> np.ndarray:
-    """A fresh view in a dtype of JAX's, which remembers that it once rounded an array to float32.
+    """The array in a dtype that JAX takes, as a fresh view: JAX remembers arrays that it rounded.
 
     On the CPU, a large array that JAX would copy is copied here. NumPy asks for huge pages, which
     makes that up to five times as fast.

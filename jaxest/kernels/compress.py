@@ -2,6 +2,7 @@
 
 The result is a triangle, whatever the rank. Its derivative is not triangular, so treat it as rows.
 That derivative is always exact to first order, and to every order where [X y] has full rank.
+Under differentiation the triangle may be another with the same Gram matrix, so never mix the two.
 """
 
 import math

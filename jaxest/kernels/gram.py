@@ -16,7 +16,7 @@ from jaxest.kernels.matmuls import as_reals, blocked_square, complex_cross, long
 from jaxest.kernels.route import Route
 from jaxest.kernels.selection import Selection
 from jaxest.kernels.sums import SHORT, abs2, row_sums, total, trailing
-from jaxest.kernels.triangle import phases
+from jaxest.kernels.triangle import unique_triangle
 from jaxest.kernels.types import Rows, used, weighted
 
 FUSED = 20  # up to this many real columns, loops over short rows beat a batched matrix product
@@ -124,7 +124,8 @@ def _by_matmul(
 ) -> Moments:
     (n, p), limit = chunk.whole.X.shape[-2:], _stretch(chunk.whole.X, dtype, route)
     # Long rows go in pieces, which keep the sums accurate and give each core its own.
-    pieces = 1 if p >= WIDE else -(-min(n, limit) // SHORT)
+    # A library sums a wider product in blocks of its own.
+    pieces = 1 if p >= WIDE else -(-min(n, limit) // (SHORT if p <= FUSED else 2 * SHORT))
 
     def sums(rows: Rows) -> tuple[Array, Array, Array, Array]:
         X, w = rows.X.astype(dtype), rows.weight(dtype)
@@ -164,8 +165,8 @@ def share(X: Array, orthogonalise: bool) -> SharedDesign:
     Q = X = jnp.where(tame[:, None], X, 0)
     inverse = None
     if orthogonalise:
-        root, identity = jnp.linalg.qr(X, mode="r"), jnp.eye(p, dtype=X.dtype)
-        root = jnp.where((abs(jnp.diag(root)) > 0).all(), jnp.conj(phases(root)).T * root, identity)
+        root, identity = unique_triangle(X), jnp.eye(p, dtype=X.dtype)
+        root = jnp.where((abs(jnp.diag(root)) > 0).all(), root, identity)
         # Substitution perturbs each row by its own size, so any subset of the rows stays accurate.
         Q, inverse = jnp.split(
             lax.linalg.triangular_solve(root, jnp.concatenate([X, identity])), [n]

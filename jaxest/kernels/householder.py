@@ -81,7 +81,7 @@ def assemble(inverse: Inverse, response: tuple[Array, ...], nobs: Array, status:
 
 
 def with_overflow(status: Array, coef: Array, dtype: jnp.dtype) -> Array:
-    return jnp.maximum(status, flag(~all_finite(coef.astype(dtype), -1), Status.NONFINITE))
+    return jnp.maximum(status, flag(~jnp.isfinite(coef.astype(dtype)).all(-1), Status.NONFINITE))
 
 
 def augmented(rows: Rows) -> Array:

@@ -124,6 +124,8 @@ def climb(
     limits, coordinates = Limits.of(rows, dtype, route), Coordinates.of(prior, dtype)
     if shared is None:
         moments = gram.moments(chunk, dtype, route, coordinates.mean)
+        shape = jnp.broadcast_shapes(moments.gram.shape, moments.moment.shape)
+        moments = moments._replace(gram=jnp.broadcast_to(moments.gram, shape))
         squares = small.diagonal(moments.gram)
     else:
         moments, squares = gram.shared_moments(shared, rows, coordinates.mean)

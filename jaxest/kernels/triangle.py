@@ -36,6 +36,12 @@ def phases(R: Array) -> Array:
     return jnp.where(diagonal == 0, 1, jnp.sign(diagonal))
 
 
+def unique_triangle(A: Array) -> Array:
+    """The R of A = QR that has a positive diagonal."""
+    R = jnp.linalg.qr(A, mode="r")
+    return hermitian(phases(R)) * R
+
+
 def invert(R: Array, prior: Prior | None, precision: jnp.dtype) -> Inverse:
     """`precision` is that of the data, which sets where rank is lost."""
     eps = float(jnp.finfo(precision).eps)

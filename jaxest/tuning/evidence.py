@@ -15,7 +15,7 @@ from jaxest.kernels.compress import compress
 from jaxest.kernels.dense import hermitian, hermitian_part, real_diagonal
 from jaxest.kernels.primitive import BatchedPrimitive
 from jaxest.kernels.sums import abs2, length
-from jaxest.kernels.triangle import upper_inverse
+from jaxest.kernels.triangle import unique_triangle, upper_inverse
 from jaxest.kernels.types import Rows
 
 
@@ -92,7 +92,7 @@ def gather(data: Data, model: Model) -> Pool:
     sizes = length(pooled.T)
     ridge = jnp.concatenate([pooled, jnp.diag(jnp.where(sizes > 0, 32 * model.eps * sizes, 1))])
     blocks = [block for block in jnp.split(ridge, [model.given], axis=1) if block.size]
-    root = block_diag(*(jnp.linalg.qr(block, mode="r") for block in blocks))
+    root = block_diag(*map(unique_triangle, blocks))  # the search and its derivative must agree
     basis = upper_inverse(root)
     gram = hermitian(pooled @ basis) @ (pooled @ basis)
     learned = jnp.arange(p) >= model.given

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxest
-from tests.references import assert_close, assert_matches, failures_expected, normal
+from tests.references import assert_close, assert_matches, failures_expected, line, normal
 
 COUNT, N, P = 16, 12, 3
 
@@ -117,3 +117,12 @@ def test_broadcasting(rng, designs, responses, weights):
 def test_one_design_with_too_few_responses_to_project(rng, p):
     X, y = normal(rng, 1500, p) + 5, normal(rng, 3, 1500)
     assert_close(jaxest.lse(X, y).coef, np.linalg.lstsq(X, y.T)[0].T)
+
+
+def test_one_design_and_mask_under_many_priors(rng):
+    X, y, kept = line(rng.uniform(1990, 2030, 12)), normal(rng, 20, 12), np.arange(12) > 2
+    var = 10.0 ** rng.uniform(0, 6, 20)
+    fit = jaxest.lmmse(X, y, noise=1, prior=jaxest.Isotropic(var), where=kept)
+    for i in range(20):
+        stacked = np.vstack([X[kept], np.eye(2) / np.sqrt(var[i])]), np.r_[y[i, kept], 0, 0]
+        assert_close(fit.coef[i], np.linalg.lstsq(*stacked)[0], 1e-9)

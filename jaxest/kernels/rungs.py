@@ -124,11 +124,11 @@ def climb(
     limits, coordinates = Limits.of(rows, dtype, route), Coordinates.of(prior, dtype)
     if shared is None:
         moments = gram.moments(chunk, dtype, route, coordinates.mean)
-        shape = jnp.broadcast_shapes(moments.gram.shape, moments.moment.shape)
-        moments = moments._replace(gram=jnp.broadcast_to(moments.gram, shape))
         squares = small.diagonal(moments.gram)
     else:
         moments, squares = gram.shared_moments(shared, rows, coordinates.mean)
+    # Problems that share a Gram matrix may still take different rungs.
+    moments = moments._replace(gram=jnp.broadcast_to(moments.gram, (p, p, chunk.size)))
     if dtype != rows.X.dtype:  # double sums of single data cannot overflow
         nonfinite = ~jnp.isfinite(small.column_sum(squares + abs(moments.moment)))
     else:  # an infinite sum may be overflow, and waits for QR

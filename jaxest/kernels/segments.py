@@ -66,6 +66,7 @@ def compress_segments(
 
     step = 1
     while step < longest:
+        # A merge removes a tile and needs `step` full ones. Only a group's last may be narrow.
         bounds = tiles - groups, total // (length * step), tiles // (width * step) + groups
         if most := min(tiles // 2, *bounds):
             triangles = merged(triangles, step, most)

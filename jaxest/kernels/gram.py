@@ -15,7 +15,7 @@ from jaxest.kernels import small
 from jaxest.kernels.matmuls import as_reals, blocked_square, complex_cross, long_times, times
 from jaxest.kernels.route import Route
 from jaxest.kernels.selection import Selection
-from jaxest.kernels.sums import SHORT, abs2, row_sums, total, trailing
+from jaxest.kernels.sums import BLOCK, SHORT, abs2, row_sums, total, trailing
 from jaxest.kernels.triangle import unique_triangle
 from jaxest.kernels.types import Rows, used, weighted
 
@@ -125,7 +125,8 @@ def _by_matmul(
     (n, p), limit = chunk.whole.X.shape[-2:], _stretch(chunk.whole.X, dtype, route)
     # Long rows go in pieces, which keep the sums accurate and give each core its own.
     # A library sums a wider product in blocks of its own.
-    pieces = 1 if p >= WIDE else -(-min(n, limit) // (SHORT if p <= FUSED else 2 * SHORT))
+    longest = BLOCK if p <= FUSED else 4 * BLOCK
+    pieces = 1 if p >= WIDE or n <= SHORT else -(-min(n, limit) // longest)
 
     def sums(rows: Rows) -> tuple[Array, Array, Array, Array]:
         X, w = rows.X.astype(dtype), rows.weight(dtype)

@@ -67,16 +67,16 @@ def _orthogonalised(rows: list[Array], route: Route) -> list[Array]:
     # A round robin: each round turns disjoint pairs, and then every row but one moves a seat.
     def play(state: tuple[list[Array], Array, Array]) -> tuple[list[Array], Array, Array]:
         rows, rounds, calm = list(state[0]), *state[1:]
-        largest = jnp.zeros(())
+        turned = jnp.zeros(())
         for i in range(q // 2):
             j = q - 1 - i
             t = route.apart(tangent, rows[i], rows[j])
             cosine = route.apart(lambda t: lax.rsqrt(1 + abs2(t)), t)
             rows[i], rows[j] = rotated(rows[i], rows[j], t, cosine)
-            largest += abs2(t).sum()
+            turned += jnp.where(abs2(t) > eps, 1.0, 0).sum()
         fixed = 1 - q % 2
         rows = [*rows[:fixed], rows[-1], *rows[fixed:-1]]
-        return rows, rounds + 1, jnp.where(largest > eps, 0, calm + 1)
+        return rows, rounds + 1, jnp.where(turned > 0, 0, calm + 1)
 
     if q == 1:
         return rows

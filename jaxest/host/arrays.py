@@ -10,6 +10,7 @@ from jaxest.host.stored import Stored
 
 ALIGNMENT = 64  # bytes: JAX on the CPU reads such memory in place
 LARGE = 1 << 18  # bytes
+FRESH = 1 << 25  # bytes: glibc maps new pages for every allocation this large
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -86,8 +87,9 @@ def for_device(array: Any) -> np.ndarray:
     array = np.asarray(array)
     extended = {"g": np.dtype(np.float64), "G": np.dtype(np.complex128)}
     dtype = extended.get(array.dtype.char, array.dtype.newbyteorder("="))
+    transposed = array.ndim > 0 and array.strides[-1] != array.itemsize  # JAX transposes faster
     if (
-        array.nbytes < LARGE
+        array.nbytes < (FRESH if transposed else LARGE)
         or jax.default_backend() != "cpu"
         or (array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0)
     ):

@@ -14,7 +14,7 @@ from jaxest.host.stored import Stored
 from jaxest.kernels.batches import batch_shape, staggered
 from jaxest.kernels.route import CPU
 
-CPU_CHUNK_BYTES = 2 * CPU.chunk_bytes  # such copies stay in the cache, and reuse their memory
+CPU_CHUNK_BYTES = CPU.chunk_bytes  # such copies stay in the cache, and reuse their memory
 ACCELERATOR_CHUNK_BYTES = 256 << 20
 BLOCK_BYTES = 64 << 20  # read from storage at a time
 IN_FLIGHT = 1  # chunks on the device while the next one is copied

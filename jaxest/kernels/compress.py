@@ -135,7 +135,7 @@ def _narrow(rows: Rows, route: Route) -> tuple[Array, Array, Array]:
     w, columns = rows.weight(dtype), [*jnp.unstack(rows.X, axis=-1), rows.y]
     root = None if w is None or rows.weights is None else jnp.sqrt(w)
     columns = [weighted(root, used(w, column.astype(dtype))) for column in columns]
-    T = qr.narrow_triangle(jnp.broadcast_arrays(*columns), route)
+    T = qr.narrow_triangle([*jnp.broadcast_arrays(*columns)], route)
     negative = jnp.zeros(1, bool) if w is None or root is None else (w < 0).any(-1)
     return T, negative, ~all_finite(T, (1, 2))
 

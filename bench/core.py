@@ -12,7 +12,7 @@ import jaxest
 from bench import peers
 from bench.data import CHECKED, Draw, reference, tolerance
 from bench.measure import Case, Contender, direct, jitted
-from jaxest.kernels.route import CORES
+from jaxest.core.route import CORES
 
 REAL = (np.float32, np.float64)
 

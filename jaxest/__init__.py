@@ -4,10 +4,9 @@ import importlib
 
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, Precision
 from jaxest.estimators import error_cov, lmmse, lse, mse, wls
-from jaxest.failures import EstimationError, EstimationWarning
 from jaxest.fit import Contrast, Fit, FTest
-from jaxest.kernels.types import Status
-from jaxest.sliding import rolling
+from jaxest.rolling import rolling
+from jaxest.status import EstimationError, EstimationWarning, Status
 from jaxest.summary import Summary, summarize
 from jaxest.tuning.result import Tuned
 from jaxest.tuning.tune import tune_prior

@@ -5,13 +5,14 @@ from typing import Any, Literal
 
 from jaxtyping import Array, ArrayLike, Float, Inexact
 
-from jaxest import failures, fitting, planning
-from jaxest import groups as grouping
-from jaxest.checks import NanPolicy, check, check_choice, require_variance
 from jaxest.covariance import AR, Covariance, is_correlated
-from jaxest.eager import checked_once
 from jaxest.fit import Fit
-from jaxest.problem import Options, Problem, is_wide, run_problem
+from jaxest.inputs.checks import NanPolicy, check, check_choice, require_variance
+from jaxest.inputs.eager import checked_once
+from jaxest.inputs.problem import Options, Problem, is_wide, run_problem
+from jaxest.model import estimates, planning
+from jaxest.model import groups as grouping
+from jaxest.status import reported
 
 Robust = Literal["HC0", "HC1", "HC2", "HC3"] | None
 Scale = ArrayLike | Literal["estimate"] | None
@@ -131,7 +132,9 @@ def lmmse(
     given = Problem(X, y, weights, where, noise, prior, prior_mean)
     problem, options = check(given, nan_policy, axis, required=("y", "noise", "prior"))
     require_variance(problem)
-    return _fit(fitting.posterior, problem, options, grouping.check(groups, num_groups, problem, y))
+    return _fit(
+        estimates.posterior, problem, options, grouping.check(groups, num_groups, problem, y)
+    )
 
 
 def error_cov(
@@ -199,13 +202,11 @@ def _least_squares(
     problem, options = check(given._replace(scale=scale), nan_policy, axis, required=("y",))
     table = grouping.check(groups, num_groups, problem, given.y)
     if robust is None:
-        return _fit(fitting.least_squares, problem, options, table, estimate)
+        return _fit(estimates.least_squares, problem, options, table, estimate)
     if table is None:
-        return failures.reported(
-            run_problem(fitting.least_squares, problem, options, estimate, robust)
-        )
-    fit = grouping.run_table(fitting.of_groups, problem, options, table, estimate, robust)
-    return failures.reported(dataclasses.replace(fit, _labels=table.labels))
+        return reported(run_problem(estimates.least_squares, problem, options, estimate, robust))
+    fit = grouping.run_table(estimates.of_groups, problem, options, table, estimate, robust)
+    return reported(dataclasses.replace(fit, _labels=table.labels))
 
 
 def _fit(
@@ -219,12 +220,10 @@ def _fit(
     n, p = problem.X.shape[-2:]
     direct = not is_correlated(problem.noise) and not is_wide(n, p, problem.prior)
     fit = run_problem(function, problem, options._replace(exact_in_kernel=direct), *static)
-    return failures.reported(
-        fit if table is None else dataclasses.replace(fit, _labels=table.labels)
-    )
+    return reported(fit if table is None else dataclasses.replace(fit, _labels=table.labels))
 
 
 def _before_data(given: Problem, trace: bool) -> Any:
     problem, options = check(given, required=("noise",))
     require_variance(problem)
-    return failures.reported(run_problem(planning.expected_error, problem, options, trace)).value
+    return reported(run_problem(planning.expected_error, problem, options, trace)).value

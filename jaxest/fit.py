@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int
 
-from jaxest import failures, members, tails
-from jaxest.checks import check_indexes
 from jaxest.host.arrays import as_array, is_jax
 from jaxest.host.dispatch import run
 from jaxest.host.stored import Stored
-from jaxest.kernels.types import Status
-from jaxest.labels import Labels
-from jaxest.uncertainty import Uncertainty
+from jaxest.inference import members, tails
+from jaxest.inference.uncertainty import Uncertainty
+from jaxest.inputs.checks import check_indexes
+from jaxest.inputs.labels import Labels
+from jaxest.status import EstimationError, Status, count_statuses, describe, reported
 
 
 class Contrast(NamedTuple):
@@ -243,15 +243,15 @@ class Fit:
                 "raise_if_failed needs values, which jit, vmap and grad hide. "
                 "Return the fit and call it outside, or mask with fit.ok."
             )
-        if message := failures.describe(np.asarray(self.status)):
-            raise failures.EstimationError(message)
+        if message := describe(np.asarray(self.status)):
+            raise EstimationError(message)
 
     def compute(self, **keywords: Any) -> "Fit":
         """For Dask-backed input: the same fit with NumPy arrays. Keywords go to `dask.compute`."""
         import dask
 
         leaves, tree = jax.tree.flatten(self)
-        return failures.reported(jax.tree.unflatten(tree, dask.compute(*leaves, **keywords)))
+        return reported(jax.tree.unflatten(tree, dask.compute(*leaves, **keywords)))
 
     def __repr__(self) -> str:
         if not isinstance(self.status, np.ndarray | jax.Array) or isinstance(
@@ -261,7 +261,7 @@ class Fit:
         if self.status.ndim == 0:
             coef = np.array2string(np.asarray(self.coef), precision=4, threshold=8, separator=", ")
             return f"Fit(coef={coef}, nobs={self.nobs}, status={Status(int(self.status)).name})"
-        counts = failures.count_statuses(np.asarray(self.status))
+        counts = count_statuses(np.asarray(self.status))
         summary = "".join(f", {member.name}={count}" for member, count in counts.items())
         return (
             f"Fit(batch={self.status.shape}, p={self.coef.shape[-1]}, {self.coef.dtype}{summary})"

@@ -9,19 +9,27 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxest import failures, fitting, reduction
-from jaxest.checks import NanPolicy, check, check_broadcast, refuse_correlated
+from jaxest.core.batches import batch_shape
+from jaxest.core.compress import compress
+from jaxest.core.types import Rows
+from jaxest.core.x64 import in_double
 from jaxest.covariance import Covariance, Isotropic
 from jaxest.estimators import Scale, split_scale
 from jaxest.fit import Fit
 from jaxest.host.arrays import as_array
 from jaxest.host.dispatch import run
-from jaxest.kernels.batches import batch_shape
-from jaxest.kernels.compress import compress
-from jaxest.kernels.types import Rows, Status, flag
-from jaxest.kernels.x64 import in_double
-from jaxest.noise import Whitened, whitened_rows
-from jaxest.problem import Options, Problem, batch_ndims, keeping_digits, restored, run_problem
+from jaxest.inputs.checks import NanPolicy, check, check_broadcast, refuse_correlated
+from jaxest.inputs.problem import (
+    Options,
+    Problem,
+    batch_ndims,
+    keeping_digits,
+    restored,
+    run_problem,
+)
+from jaxest.model import estimates, reduction
+from jaxest.model.noise import Whitened, whitened_rows
+from jaxest.status import Status, flag, reported
 
 
 @jax.tree_util.register_dataclass
@@ -98,7 +106,7 @@ class Summary:
         array([2.])
         """
         scale, estimate = split_scale(scale, self._noise_is_known)
-        return self._fit(fitting.least_squares, {"scale": scale}, estimate)
+        return self._fit(estimates.least_squares, {"scale": scale}, estimate)
 
     def lmmse(
         self,
@@ -117,7 +125,7 @@ class Summary:
                 "A summary takes only a scalar or Isotropic noise. Give others to summarize."
             )
         return self._fit(
-            fitting.posterior, {"prior": prior, "noise": noise, "prior_mean": prior_mean}
+            estimates.posterior, {"prior": prior, "noise": noise, "prior_mean": prior_mean}
         )
 
     def __repr__(self) -> str:
@@ -130,13 +138,11 @@ class Summary:
 
     def _fit(self, function: Any, arguments: dict[str, Any], *static: Any) -> Fit:
         own = self._compressed
-        required = ("prior", "noise") if function is fitting.posterior else ()
+        required = ("prior", "noise") if function is estimates.posterior else ()
         problem, options = check(Problem(own.X, own.y, **arguments), required=required)
         problem = problem._replace(census=own.census, constant=own.constant)
         problem = problem if own.exact is None else problem._replace(exact=own.exact)
-        return failures.reported(
-            run_problem(function, problem, options._replace(axis=self._axis), *static)
-        )
+        return reported(run_problem(function, problem, options._replace(axis=self._axis), *static))
 
     def _is_empty(self) -> bool:
         return not isinstance(self.nobs, jax.core.Tracer) and not self.nobs.any()

@@ -17,10 +17,10 @@ except ImportError as error:
     raise ImportError('jaxest.xarray needs xarray. Run: pip install "jaxest[xarray]"') from error
 
 from jaxest import estimators
-from jaxest.checks import check_indexes
 from jaxest.covariance import Covariance
 from jaxest.fit import Fit
-from jaxest.problem import map_fields
+from jaxest.inputs.checks import check_indexes
+from jaxest.inputs.problem import map_fields
 from jaxest.tuning import tune
 
 __all__ = ["lmmse", "lse", "tune_prior", "wls"]

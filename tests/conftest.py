@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxest.kernels import route
+from jaxest.core import route
 
 
 @pytest.fixture

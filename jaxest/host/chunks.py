@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxest.core.batches import batch_shape, staggered
+from jaxest.core.route import CPU
 from jaxest.host.stored import Stored
-from jaxest.kernels.batches import batch_shape, staggered
-from jaxest.kernels.route import CPU
 
 CPU_CHUNK_BYTES = CPU.chunk_bytes  # such copies stay in the cache, and reuse their memory
 ACCELERATOR_CHUNK_BYTES = 256 << 20

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxest.core.primitive import library_settings
 from jaxest.host import devices
 from jaxest.host.arrays import for_device, is_dask, refuse_hidden_mask
 from jaxest.host.chunks import in_chunks
 from jaxest.host.stored import Stored
-from jaxest.kernels.primitive import library_settings
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import block_diag, cho_solve
 
-from jaxest.kernels import route as routes
-from jaxest.kernels import small
-from jaxest.kernels.batches import batch_shape, map_chunks, take
-from jaxest.kernels.compress import compress
-from jaxest.kernels.dense import hermitian, hermitian_part, real_diagonal
-from jaxest.kernels.primitive import BatchedPrimitive
-from jaxest.kernels.sums import abs2, length
-from jaxest.kernels.triangle import unique_triangle, upper_inverse
-from jaxest.kernels.types import Rows
+from jaxest.core import route as routes
+from jaxest.core import small
+from jaxest.core.batches import batch_shape, map_chunks, take
+from jaxest.core.compress import compress
+from jaxest.core.dense import hermitian, hermitian_part, real_diagonal
+from jaxest.core.primitive import BatchedPrimitive
+from jaxest.core.sums import abs2, length
+from jaxest.core.triangle import unique_triangle, upper_inverse
+from jaxest.core.types import Rows
 
 
 class Model(NamedTuple):

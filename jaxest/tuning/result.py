@@ -6,11 +6,11 @@ from typing import Any
 import jax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from jaxest import fitting
 from jaxest.covariance import Covariance, Isotropic
 from jaxest.fit import Fit
-from jaxest.groups import Labels
-from jaxest.problem import Options, Problem, run_problem
+from jaxest.inputs.problem import Options, Problem, run_problem
+from jaxest.model import estimates
+from jaxest.model.groups import Labels
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +65,7 @@ class Tuned:
             problem = self._compressed._replace(
                 noise=Isotropic(scale), prior=prior, prior_mean=mean
             )
-            fit = run_problem(fitting.posterior, problem, self._options)
+            fit = run_problem(estimates.posterior, problem, self._options)
             fit = dataclasses.replace(fit, _labels=self._labels)
             if not isinstance(fit.coef, jax.core.Tracer):
                 self.__dict__["_fit"] = fit

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.kernels import small
-from jaxest.kernels.batches import batch_shape, map_chunks, take
-from jaxest.kernels.dense import hermitian
-from jaxest.kernels.primitive import BatchedPrimitive
-from jaxest.kernels.route import Route
-from jaxest.kernels.sums import abs2
+from jaxest.core import small
+from jaxest.core.batches import batch_shape, map_chunks, take
+from jaxest.core.dense import hermitian
+from jaxest.core.primitive import BatchedPrimitive
+from jaxest.core.route import Route
+from jaxest.core.sums import abs2
 
 ROTATED = 8  # up to this order, rotations across the batch beat a library call per problem
 SWEEPS = 30  # convergence is quadratic, and takes about five

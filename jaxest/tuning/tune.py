@@ -11,19 +11,19 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxest import failures, reduction
-from jaxest import groups as grouping
-from jaxest.checks import NanPolicy, check, check_choice, check_count, check_covariance
+from jaxest.core.dense import as_diagonal, finite, hermitian
+from jaxest.core.product import matvec
+from jaxest.core.sums import trailing
+from jaxest.core.x64 import in_double
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic
 from jaxest.host.arrays import as_array, is_jax
 from jaxest.host.dispatch import run, run_whole
-from jaxest.kernels.dense import as_diagonal, finite, hermitian
-from jaxest.kernels.product import matvec
-from jaxest.kernels.sums import trailing
-from jaxest.kernels.types import Status, flag
-from jaxest.kernels.x64 import in_double
-from jaxest.prior import as_matrix
-from jaxest.problem import Options, Problem, batch_ndims, batch_of, restored, run_problem
+from jaxest.inputs.checks import NanPolicy, check, check_choice, check_count, check_covariance
+from jaxest.inputs.problem import Options, Problem, batch_ndims, batch_of, restored, run_problem
+from jaxest.model import groups as grouping
+from jaxest.model import reduction
+from jaxest.model.prior import as_matrix
+from jaxest.status import Status, describe, flag, warn
 from jaxest.tuning.evidence import Data, Model
 from jaxest.tuning.learn import Task, learn
 from jaxest.tuning.result import Tuned
@@ -120,7 +120,7 @@ def tune_prior(
         _labels=None if table is None else table.labels,
     )
     if isinstance(status, np.ndarray) or (is_jax(status) and _is_readable(status)):
-        failures.warn(_complaints(tuned, np.asarray(status)))
+        warn(_complaints(tuned, np.asarray(status)))
     return tuned
 
 
@@ -177,7 +177,7 @@ def _check_init(value: Any, problem: Problem) -> Any:
 
 
 def _complaints(tuned: Tuned, status: np.ndarray) -> str | None:
-    notes = [f"{text} They are left out."] if (text := failures.describe(status)) else []
+    notes = [f"{text} They are left out."] if (text := describe(status)) else []
     tried = np.asarray(tuned.excluded) < status.size / tuned.excluded.size
     for good, text in (
         (tuned.converged, "did not converge"),

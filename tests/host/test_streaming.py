@@ -43,7 +43,9 @@ def test_a_stored_cube_is_never_held_whole(rng, tmp_path, monkeypatch, storage):
 def test_neighbouring_batch_sizes_share_their_code(rng, monkeypatch):
     chex.clear_trace_counter()
     monkeypatch.setattr(
-        jaxest.fitting, "least_squares", chex.assert_max_traces(jaxest.fitting.least_squares, n=2)
+        jaxest.model.estimates,
+        "least_squares",
+        chex.assert_max_traces(jaxest.model.estimates.least_squares, n=2),
     )
     X = normal(rng, 1040, 4, 1)
     for count in range(1015, 1035):

@@ -1,0 +1,40 @@
+"""The `jaxest` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+import jaxest
+from jaxest.cli import demo, fit
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("jaxest", description=jaxest.__doc__)
+    parser.add_argument("--version", action="version", version=jaxest.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    simulation = commands.add_parser("demo", help="fit simulated problems with each estimator")
+    simulation.add_argument("--problems", type=int, default=1_000_000, help="by default a million")
+    fit.add_arguments(
+        commands.add_parser("fit", help="fit .npy files, and write one .npy per result")
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
+    try:
+        if arguments.command == "fit":
+            fit.run(arguments)
+        elif arguments.problems < 2:
+            raise ValueError("--problems must be at least 2.")
+        else:
+            demo.main(arguments.problems)
+    except (OSError, ValueError, TypeError, MemoryError) as error:
+        print(f"jaxest: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("jaxest: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,314 @@
+"""The derivative of `solve`, as rules on its solution.
+
+The rules use only the inputs and the results, so differentiating them gives every higher order.
+With G = XᴴWX, C the posterior covariance, r the residuals and N the null space:
+
+    dβ = C (dXᴴWr + XᴴW(dy − dXβ) + XᴴdW r) + A (dμ + dP g) + NNᴴ dXᴴWXC (β − μ)
+    dC = −C dG C + A dP Aᴴ + the turning of the null space
+
+where g = XᴴWr is the prior's pull on the estimate, and A = I − CG is the prior's share in it.
+A tangent that is None is zero.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxest.core.dense import (
+    as_diagonal,
+    finite,
+    hermitian,
+    inner,
+    real_diagonal,
+    solve_lower,
+    upper_half,
+    with_value,
+)
+from jaxest.core.product import matmul, matvec
+from jaxest.core.sums import abs2, length, trailing
+from jaxest.core.types import Prior, Rows, Solution, used, weighted
+from jaxest.status import has_estimate
+
+PERFECT_FIT = 8  # residuals below this many ε of the terms that formed them are rounding
+
+
+def _add(*terms: Array | None) -> Array | None:
+    present = [term for term in terms if term is not None]
+    return functools.reduce(jnp.add, present) if present else None
+
+
+def _linear(function: Callable[[Array], Array], tangent: Array | None) -> Array | None:
+    return None if tangent is None else function(tangent)
+
+
+class _Point:
+    """A solved batch, with zeros in place of whatever could leak NaN into a shared gradient."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        prior: Prior | None,
+        solution: Solution,
+        drift: Array | None,
+        exact_rows: tuple[Array, Array] | None,
+    ) -> None:
+        self.prior, self.drift, self.p = prior, drift, rows.X.shape[-1]
+        self.live = has_estimate(solution.status)
+        self.X, self.coef, self.shift = (
+            finite(rows.X),
+            finite(solution.coef),
+            finite(solution.shift),
+        )
+        self.factor = finite(solution.factor)
+        self.kept = (jnp.arange(self.p) < solution.rank[..., None])[..., None, :]
+        self.F, self.N = jnp.where(self.kept, self.factor, 0), jnp.where(self.kept, 0, self.factor)
+        self.deficient = (solution.rank < self.p)[..., None]
+
+        w = rows.weight(rows.X.dtype)
+        self.w = None if w is None else jnp.where(w >= 0, finite(w), 0)
+        self.valid = self.live[..., None] & jnp.isfinite(rows.y)
+        self.r = finite(rows.y) - matvec(self.X, self.coef)
+        self.Q = None
+        if exact_rows is not None:
+            self.Q = with_value(
+                jnp.where(self.kept, finite(exact_rows[0]), 0), matmul(self.X, self.F)
+            )
+            self.r = with_value(finite(exact_rows[1]), self.r)
+        self.r = jnp.where(self.valid, finite(self.r), 0)
+
+    def W(self, v: Array) -> Array:
+        return weighted(self.w, used(self.w, v))
+
+    def C(self, v: Array) -> Array:
+        covariance = matvec(self.F, matvec(hermitian(self.F), v))
+        return covariance if self.drift is None else covariance + matvec(self.drift, v)
+
+    def estimate(self, v: Array) -> Array:
+        """CXᴴv."""
+        if self.Q is None:
+            return self.C(matvec(hermitian(self.X), v))
+        drift = _linear(lambda Z: matvec(Z, matvec(hermitian(self.X), v)), self.drift)
+        return _add(matvec(self.F, matvec(hermitian(self.Q), v)), drift)  # type: ignore[return-value]
+
+    def cross(self, a: Array, weight: Array | None, b: Array) -> Array:
+        """aᴴ diag(weight) b, with no copy of rows that only the weights tell apart."""
+        if weight is None:
+            return matmul(hermitian(a), b)
+        if weight.size > max(a.size, b.size) // self.p * self.p:
+            products = jnp.conj(a)[..., None] * b[..., None, :]
+            return jnp.einsum("...n,...nij->...ij", weight, products, precision="highest")
+        return matmul(hermitian(a), weight[..., None] * b)
+
+    def in_use(self, a: Array) -> Array:
+        """Without the rows that no problem sharing `a` uses: their products could overflow."""
+        if self.w is None:
+            return a
+        shared = tuple(i for i, size in enumerate(a.shape[:-2]) if size == 1)
+        return jnp.where((self.w != 0).any(shared, keepdims=True)[..., None], a, 0)
+
+    @functools.cached_property
+    def frame(self) -> tuple[Array, Array | None]:
+        """XF as a product of two well-conditioned factors, the first shared if X is."""
+        X, (n, p) = self.X, self.X.shape[-2:]
+        if self.Q is not None:
+            return self.Q, None
+        if n < p or self.F.size // p**2 <= X.size // (n * p) * p:
+            return matmul(X, self.F), None
+        R = jnp.linalg.qr(lax.stop_gradient(self.in_use(X)), mode="r")
+        independent = abs(real_diagonal(R)) > length(R.mT) * n * jnp.finfo(R.dtype).eps
+        R = jnp.where(independent.all(-1)[..., None, None], R, jnp.eye(p, dtype=R.dtype))
+        return hermitian(solve_lower(hermitian(R), hermitian(X))), matmul(R, self.F)
+
+    def against_frame(self, b: Array) -> Array:
+        """(XF)ᴴWb."""
+        basis, rest = self.frame
+        product = self.cross(self.in_use(basis), self.w, self.in_use(b))
+        return product if rest is None else matmul(hermitian(rest), product)
+
+    def within_frame(self, weight: Array) -> Array:
+        """(XF)ᴴ diag(weight) XF."""
+        basis, rest = self.frame
+        basis = jnp.where(jnp.isfinite(abs2(basis)), basis, 0)
+        product = self.cross(basis, weight, basis)
+        return product if rest is None else matmul(hermitian(rest), matmul(product, rest))
+
+    def matrix(self, a: Array) -> Array:
+        """One of the prior's matrices, in full."""
+        assert self.prior is not None
+        return as_diagonal(a) if a.ndim == self.prior.flat.ndim else a
+
+    @functools.cached_property
+    def prior_terms(self) -> tuple[Array, Array, Array]:
+        """g, A and M = GA. Their definitions cancel under a weak prior; these products do not."""
+        prior, F = self.prior, self.F
+        assert prior is not None
+        null = matmul(self.N, hermitian(self.N))
+        if prior.precision is not None:
+            precision = self.matrix(prior.precision)
+            share = matmul(F, matmul(hermitian(F), precision)) + null
+            return matvec(precision, self.shift), share, jnp.zeros_like(share)
+
+        assert prior.cov is not None and prior.whitener is not None and self.drift is not None
+        J, X = self.matrix(prior.whitener), self.in_use(self.X)
+        # Where the prior dominates or its variance is zero, the definitions are the better forms.
+        J = jnp.where((lax.stop_gradient(abs2(matmul(J, F))).sum(-1) < 0.99)[..., None], J, 0)
+        precision, G = matmul(hermitian(J), J), self.cross(X, self.w, X)
+        unreached = as_diagonal((~prior.flat).astype(G.dtype))
+        unreached -= matmul(matmul(self.matrix(prior.cov), hermitian(J)), J)
+        reached = matmul(F, matmul(hermitian(matmul(J, F)), J)) + matmul(self.drift, precision)
+        identity = jnp.eye(self.p, dtype=G.dtype)
+
+        pull = matvec(hermitian(self.X), self.W(self.r))
+        share = identity - matmul(matmul(F, hermitian(F)) + self.drift, G)
+        for _ in range(2):  # the second round does for second derivatives what the first does here
+            pull = matvec(precision, self.shift) + matvec(hermitian(unreached), pull)
+            share = reached + matmul(share, unreached)
+        information = matmul(G, share)
+        for _ in range(2):
+            information = matmul(precision, identity - share) + matmul(
+                hermitian(unreached), hermitian(information)
+            )
+        return pull, share + null, information
+
+
+def tangents(
+    rows: Rows,
+    prior: Prior | None,
+    d_rows: Any,
+    d_prior: Any,
+    solution: Solution,
+    drift: Array | None,
+    exact_rows: tuple[Array, Array] | None,
+) -> tuple[Any, Array | None]:
+    at = _Point(rows, prior, solution, drift, exact_rows)
+    dX = _linear(lambda dX: jnp.where(jnp.isfinite(rows.X), dX, 0), d_rows.X)
+    dw = d_rows.weights
+    if dw is not None:
+        # A row of weight 0 keeps its one-sided derivative, unless it is masked or holds NaN.
+        assert rows.weights is not None
+        counts = jnp.isfinite(rows.X).all(-1) & jnp.isfinite(rows.weights)
+        if solution.rank.shape == solution.rss.shape:
+            counts &= at.valid
+        dw = jnp.where(counts if rows.mask is None else counts & rows.mask, dw, 0)
+    d_mean = d_cov = d_precision = None
+    if prior is not None:
+        d_mean = _linear(lambda d: jnp.where(at.live[..., None], d, 0), d_prior.mean)
+        d_cov, d_precision = _linear(at.matrix, d_prior.cov), _linear(at.matrix, d_prior.precision)
+
+    of_response = _response(at, rows, solution, dX, d_rows.y, dw, d_mean, d_cov, d_precision)
+    factor, logdet, d_drift = _covariance(at, dX, dw, d_cov, d_precision)
+
+    def masked(tangent: Array | None, live: Array) -> Array | None:
+        return _linear(lambda d: jnp.where(trailing(live, d), d, 0), tangent)
+
+    design_live = ~jnp.isnan(solution.cond)
+    results = dict.fromkeys(Solution._fields)
+    results |= {name: masked(tangent, at.live) for name, tangent in of_response.items()}
+    results |= {"factor": masked(factor, design_live), "logdet": masked(logdet, design_live)}
+    return Solution(**results), masked(d_drift, design_live)  # type: ignore[arg-type]
+
+
+def _response(
+    at: _Point,
+    rows: Rows,
+    solution: Solution,
+    dX: Array | None,
+    dy: Array | None,
+    dw: Array | None,
+    d_mean: Array | None,
+    d_cov: Array | None,
+    d_precision: Array | None,
+) -> dict[str, Array | None]:
+    """The tangents of the members that depend on y."""
+    r, Wr = at.r, at.W(at.r)
+    dr = _add(dy, _linear(lambda dX: -matvec(dX, at.coef), dX))  # at a fixed estimate
+    W_dr = _linear(lambda dr: at.W(jnp.where(at.valid, dr, 0)), dr)
+    dw_r = _linear(lambda dw: dw * r, dw)
+
+    def turned(dX: Array) -> Array:
+        fitted = at.W(matvec(at.X, at.C(jnp.where(at.deficient, at.shift, 0))))
+        return matvec(at.N, matvec(hermitian(at.N), matvec(hermitian(dX), fitted)))
+
+    from_mean = _add(d_mean, _linear(lambda dP: matvec(dP, at.prior_terms[0]), d_cov))
+    from_precision = _linear(lambda d: matvec(d, at.shift), d_precision)
+    coef = _add(
+        _linear(at.estimate, _add(W_dr, dw_r)),
+        _linear(lambda dX: at.C(matvec(hermitian(dX), Wr)) + turned(dX), dX),
+        _linear(lambda d: matvec(at.prior_terms[1], d), from_mean),
+        _linear(lambda d: -at.C(d), from_precision),
+    )
+
+    def squares(divisor: Array | float) -> Array | None:
+        """d rss / divisor at a fixed estimate. Dividing r first keeps the products in range."""
+        return _linear(lambda d: inner(r / divisor, d), _add(_linear(lambda d: 2 * d, W_dr), dw_r))
+
+    def through_coef(divisor: Array | float) -> Array | None:
+        if at.prior is None:  # rss is stationary
+            return None
+        return _linear(lambda d: -2 * inner(at.prior_terms[0] / divisor, d), coef)
+
+    terms = abs(finite(rows.y)) + matvec(abs(at.X), abs(at.coef))
+    size = length(lax.stop_gradient(terms if at.w is None else jnp.sqrt(at.w) * used(at.w, terms)))
+    imperfect = solution.residual_norm > PERFECT_FIT * jnp.finfo(r.dtype).eps * size
+    twice_norm = 2 * jnp.where(imperfect, solution.residual_norm, 1)[..., None]
+    norm = _add(squares(twice_norm), through_coef(twice_norm))
+    return {
+        "coef": coef,
+        "shift": _add(coef, _linear(jnp.negative, d_mean)),
+        "rss": _add(squares(1.0), through_coef(1.0)),
+        "residual_norm": _linear(lambda d: jnp.where(imperfect, d, 0), norm),
+        "misfit": _add(
+            squares(1.0),
+            _linear(lambda d: -inner(at.prior_terms[0], d), _add(from_mean, d_mean)),
+            _linear(lambda d: inner(at.shift, d), from_precision),
+        ),
+    }
+
+
+def _covariance(
+    at: _Point, dX: Array | None, dw: Array | None, d_cov: Array | None, d_precision: Array | None
+) -> tuple[Array | None, Array | None, Array | None]:
+    """The tangents of the factor, the log determinant and the drift."""
+    F, Z = at.F, at.drift
+    moved = _linear(lambda dX: matmul(at.against_frame(dX), at.factor), dX)
+    within = _linear(lambda d: jnp.where(at.kept, d, 0), moved)
+    # Fᴴ dG F: the change of the precision, in coordinates where it is the identity.
+    relative = _add(
+        _linear(lambda d: d + hermitian(d), within),
+        _linear(at.within_frame, dw),
+        _linear(lambda d: matmul(hermitian(F), matmul(d, F)), d_precision),
+    )
+
+    def turned(moved: Array) -> Array:
+        span = jnp.where(at.deficient[..., None], F, 0)
+        d_null = -matmul(span, jnp.where(at.kept, 0, moved))
+        return d_null - matmul(at.N, matmul(hermitian(d_null), span))
+
+    factor = _add(_linear(lambda d: -matmul(F, upper_half(d)), relative), _linear(turned, moved))
+    if at.prior is None:
+        return factor, None, None
+    logdet = _linear(lambda d: real_diagonal(d).sum(-1), relative)
+    if Z is None:
+        return factor, logdet, None
+
+    X = at.in_use(at.X)
+    half = _linear(lambda dX: at.cross(X, at.w, at.in_use(dX)), dX)
+    dG = _add(_linear(lambda d: d + hermitian(d), half), _linear(lambda dw: at.cross(X, dw, X), dw))
+    Z_dG = _linear(lambda dG: matmul(Z, dG), dG)  # zero, but not its derivative
+
+    def cross_terms(Z_dG: Array) -> Array:
+        term = matmul(Z_dG, matmul(F, hermitian(F)) + Z / 2)
+        return -term - hermitian(term)
+
+    def from_prior(dP: Array) -> Array:
+        return matmul(at.prior_terms[1], matmul(dP, hermitian(at.prior_terms[1])))
+
+    logdet = _add(
+        logdet,
+        _linear(lambda d: real_diagonal(d).sum(-1), Z_dG),
+        _linear(lambda dP: inner(at.prior_terms[2], dP).sum(-1), d_cov),
+    )
+    return factor, logdet, _add(_linear(cross_terms, Z_dG), _linear(from_prior, d_cov))

@@ -1,0 +1,152 @@
+"""Turn a batched function into a JAX primitive.
+
+A primitive is the one place where a function can use double precision whatever `jax_enable_x64`
+says, pick its code by device, and keep real branches under `vmap`, under every transformation.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import ManualAxisType, PartitionSpec
+
+from jaxest.core import route
+
+
+@contextlib.contextmanager
+def library_settings() -> Iterator[None]:
+    """Shield the library's arithmetic from a caller's strict promotion, and from TF32."""
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield
+
+
+def varying_axes(values: Iterable[Any]) -> frozenset[Any]:
+    """Inside `shard_map`, the mesh axes along which any of the values differs between devices."""
+    return frozenset().union(*(jax.typeof(value).manual_axis_type.varying for value in values))
+
+
+def equally_varying(values: Sequence[Any]) -> list[Any]:
+    """The values, typed alike, as `shard_map` wants the operands of a primitive."""
+    axes = varying_axes(values)
+    return [
+        lax.pcast(x, tuple(axes - varying_axes([x])), to="varying") if axes else x for x in values
+    ]
+
+
+def typed_like(operand: Any, shape: Any) -> Any:
+    """The type of a result of that shape and dtype, on the same devices as an operand."""
+    sharding = operand.sharding.update(spec=PartitionSpec())
+    return jax.core.ShapedArray(
+        shape.shape, shape.dtype, sharding=sharding, manual_axis_type=operand.manual_axis_type
+    )
+
+
+def untyped(aval: Any) -> Any:
+    """As one device sees it, so that loops may start from constants."""
+    return aval.update(manual_axis_type=ManualAxisType())
+
+
+def lower_locally(function: Callable[..., Any], context: Any, *values: Any) -> Any:
+    local = context.replace(
+        avals_in=list(map(untyped, context.avals_in)),
+        avals_out=list(map(untyped, context.avals_out)),
+    )
+    return mlir.lower_fun(function, multiple_results=True)(local, *values)
+
+
+class BatchedPrimitive:
+    """Called as `f(operands, ndim)`, on a pytree of arrays with `ndim` broadcasting batch axes.
+
+    `implementation(operands, ndim, route)` computes the result, whose shapes and dtypes
+    `shapes(operands, ndim)` states. `tangents(operands, d_operands, result)` is the derivative,
+    with None for a zero tangent on both sides. Without it, the result counts as a constant.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        implementation: Callable[[Any, int, route.Route], Any],
+        shapes: Callable[[Any, int], Any],
+        tangents: Callable[[Any, Any, Any], Any] | None = None,
+    ) -> None:
+        self.implementation, self.shapes, self.tangents = implementation, shapes, tangents
+        self.primitive = primitive = Primitive(name)
+        self._compiled = jax.jit(primitive.bind, static_argnames=("tree", "ndim"))
+        primitive.multiple_results = True
+        primitive.def_impl(self._run)
+        primitive.def_abstract_eval(self._abstract)
+        mlir.register_lowering(primitive, functools.partial(self._lower, False))
+        mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cpu")
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+
+    def __call__(self, operands: Any, ndim: int) -> Any:
+        leaves, tree = jax.tree.flatten(operands)
+        results = self.primitive.bind(*equally_varying(leaves), tree=tree, ndim=ndim)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes(operands, ndim)), results)
+
+    def _flat_shapes(self, leaves: Any, tree: Any, ndim: int) -> list[jax.ShapeDtypeStruct]:
+        return jax.tree.leaves(self.shapes(tree.unflatten(leaves), ndim))
+
+    def _run(self, *leaves: Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return self._compiled(*leaves, **params)
+
+    def _abstract(self, *avals: Any, tree: Any, ndim: int) -> list[Any]:
+        return [typed_like(avals[0], s) for s in self._flat_shapes(avals, tree, ndim)]
+
+    def _lower(self, on_cpu: bool, context: Any, *values: Any, tree: Any, ndim: int) -> Any:
+        chosen = route.CPU if on_cpu else route.ACCELERATOR
+        # Words of 32 bits are the halves of doubles; see `exact.py`.
+        double = chosen.double_sums or any(aval.dtype.char in "dDI" for aval in context.avals_in)
+
+        def flat(*leaves: Array) -> list[Array]:
+            if any(0 in leaf.shape[:ndim] for leaf in leaves):
+                return [jnp.zeros(s.shape, s.dtype) for s in self._flat_shapes(leaves, tree, ndim)]
+            return jax.tree.leaves(self.implementation(tree.unflatten(leaves), ndim, chosen))
+
+        with jax.enable_x64(double), jax.disable_jit(False), library_settings():
+            return lower_locally(flat, context, *values)
+
+    def _batch(self, leaves: Any, axes: Any, *, tree: Any, ndim: int) -> tuple[Any, Any]:
+        pairs = list(zip(leaves, axes, strict=True))
+        size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
+        moved = [
+            leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs
+        ]
+        results = self.primitive.bind(*moved, tree=tree, ndim=ndim + 1)
+        slices = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in moved]
+        # A larger batch may share results that each slice of it held per problem.
+        results = [
+            jnp.broadcast_to(result, result.shape[:1] + s.shape)
+            for result, s in zip(results, self._flat_shapes(slices, tree, ndim), strict=True)
+        ]
+        return (
+            [result if len(result) == size else result[0] for result in results],
+            [0 if len(result) == size else None for result in results],
+        )
+
+    def _jvp(self, leaves: Any, d_leaves: Any, *, tree: Any, ndim: int) -> tuple[Any, Any]:
+        operands = tree.unflatten(leaves)
+        result = self(operands, ndim)
+        results = jax.tree.leaves(result)
+        structure: Any = jax.tree.structure(result)
+        d_results = [None] * len(results)
+        if self.tangents is not None:
+            d_operands = tree.unflatten([None if type(d) is ad.Zero else d for d in d_leaves])
+            with library_settings():
+                d_results = structure.flatten_up_to(self.tangents(operands, d_operands, result))
+        return results, [
+            ad.Zero(jax.typeof(r).to_tangent_aval()) if d is None else jnp.broadcast_to(d, r.shape)
+            for r, d in zip(results, d_results, strict=True)
+        ]

@@ -1,0 +1,86 @@
+"""A batched matrix product that is fast for many small matrices, and copies nothing shared.
+
+It is a primitive so that its form is chosen after `vmap` and transposition have settled the shapes.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import ad
+
+from jaxest.core.batches import batch_shape
+from jaxest.core.primitive import BatchedPrimitive
+from jaxest.core.route import Route
+from jaxest.core.sums import row_sums, total
+
+UNROLLED = 16  # terms of a product that are written out
+RECOMPUTED = 3  # terms of a sum that cost less to repeat than to store
+FUSED = 64  # entries of a product that one loop over a long axis sums
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """(..., i, k) times (..., k, j)."""
+    ndim, dtype = max(a.ndim, b.ndim), jnp.result_type(a, b)
+    a, b = (jnp.expand_dims(x.astype(dtype), range(ndim - x.ndim)) for x in (a, b))
+    return _product((a, b), ndim - 2)
+
+
+def matvec(a: Array, v: Array) -> Array:
+    return matmul(a, v[..., None])[..., 0]
+
+
+def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> Array:
+    a, b = operands
+    batch, (i, k), j = batch_shape(operands, ndim), a.shape[-2:], b.shape[-1]
+    reuse = math.prod(batch) // min(math.prod(x.shape[:ndim]) for x in operands)
+    if reuse < UNROLLED or k == 1:
+        if 0 < k <= UNROLLED:
+            product = total(a[..., m, None] * b[..., m, None, :] for m in range(k))
+            # XLA would recompute these sums for each entry of an outer product that they feed.
+            return route.stored(product) if k > RECOMPUTED and j == 1 else product
+        if k > 0 and 0 < i * j <= FUSED:
+
+            def terms(block: tuple[Array, Array]) -> list[Array]:
+                return [block[0][..., r] * block[1][..., c] for r in range(i) for c in range(j)]
+
+            return jnp.stack(row_sums(terms, (a.mT, b), ndim), -1).reshape(*batch, i, j)
+    return jnp.einsum("...ik,...kj->...ij", a, b)
+
+
+def _shape(operands: Any, ndim: int) -> jax.ShapeDtypeStruct:
+    a, b = operands
+    return jax.ShapeDtypeStruct((*batch_shape(operands, ndim), a.shape[-2], b.shape[-1]), a.dtype)
+
+
+def _tangent(operands: Any, d_operands: Any, _: Array) -> Array:
+    (a, b), (da, db) = operands, d_operands
+    return total(matmul(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None)
+
+
+def _transpose(cotangents: list[Any], a: Any, b: Any, **_: Any) -> list[Any]:
+    (cotangent,) = cotangents
+    if type(cotangent) is ad.Zero:
+        return [None, None]
+    if ad.is_undefined_primal(a):
+        return [_summed_product(cotangent, b.mT, a.aval.shape), None]
+    return [None, _summed_product(a.mT, cotangent, b.aval.shape)]
+
+
+def _summed_product(a: Array, b: Array, shape: tuple[int, ...]) -> Array:
+    """a @ b summed over the batch axes that `shape` shares, as one contraction."""
+    batch = batch_shape((a, b), len(shape) - 2)
+    if batch == shape[:-2]:
+        return matmul(a, b)
+    axes = [*range(len(batch))]
+    kept = [axis for axis in axes if shape[axis] == batch[axis]]
+    i, k, j = range(len(batch), len(batch) + 3)
+    return jnp.einsum(
+        a, [*axes, i, k], b, [*axes, k, j], [*kept, i, j], precision="highest"
+    ).reshape(shape)
+
+
+_product = BatchedPrimitive("jaxest_matmul", _implementation, _shape, _tangent)
+ad.primitive_transposes[_product.primitive] = _transpose

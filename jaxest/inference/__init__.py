@@ -1,0 +1,1 @@
+"""Errors, tests and robust covariances: what follows from a solution."""

@@ -1,0 +1,109 @@
+"""The error covariance C of an estimate, at unit noise, in a form that is cheap to hold."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import register_dataclass
+
+from jaxest.core.dense import finite, hermitian, inner, real_diagonal, upper_half
+from jaxest.core.product import matmul, matvec
+from jaxest.core.sums import length
+
+
+class Uncertainty(ABC):
+    """`rows` (..., m, p) are linear combinations of the coefficients; None is each of them."""
+
+    @abstractmethod
+    def root(self, rows: Array | None) -> Array:
+        """S with SSᴴ = rows C rowsᴴ. Forming C first would square the condition number."""
+
+    @abstractmethod
+    def drift(self, rows: Array | None, diagonal: bool) -> Array | None:
+        """Zeros that carry whatever derivative of SSᴴ, or of its diagonal, S does not."""
+
+    @abstractmethod
+    def undetermined(self, rows: Array | None) -> Array:
+        """Which rows the data say nothing about."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """How many standard normal values a draw takes."""
+
+    @abstractmethod
+    def draw(self, normal: Array) -> Array:
+        """A vector of covariance C."""
+
+    def sizes(self, rows: Array | None) -> Array:
+        return length(self.root(rows))
+
+    def sd(self, rows: Array | None) -> Array:
+        sd, drift = self.sizes(rows), self.drift(rows, diagonal=True)
+        if drift is None:
+            return sd
+        divisor = jnp.where(sd > 0, sd, 1)
+        return sd * jnp.sqrt(1 + drift / divisor / divisor)
+
+
+@jax.custom_jvp
+def as_root(root: Array, cov: Array) -> Array:
+    """`root`, which also takes on the derivative of a covariance, as far as its span allows."""
+    return root
+
+
+@as_root.defjvp
+def _as_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (root, _), (d_root, d_cov) = primals, tangents
+    sizes = length(root)[..., None]
+    sizes = jnp.where(sizes > 0, sizes, 1)
+    inverse = jnp.linalg.pinv(root / sizes) / sizes.mT
+    change = matmul(inverse, matmul(d_cov, hermitian(inverse)))
+    return as_root(*primals), d_root + matmul(root, upper_half(change))
+
+
+def leaves_span(rows: Array | None, null: Array) -> Array:
+    """Whether each row has a part along the null space that is more than rounding."""
+    if rows is None:
+        return (null != 0).any(-1)
+    terms = matmul(abs(rows), length(null)[..., None])[..., 0]
+    return length(matmul(rows, null)) > jnp.finfo(null.dtype).eps ** (2 / 3) * terms
+
+
+@register_dataclass
+@dataclass(frozen=True, eq=False)
+class Factored(Uncertainty):
+    """As `kernels.solve` returns it."""
+
+    factor: Array
+    rank: Array
+    zeros: Array | None
+
+    def columns(self, null: bool) -> Array:
+        beyond = jnp.arange(self.factor.shape[-1]) >= self.rank[..., None, None]
+        return jnp.where(beyond == null, finite(self.factor), 0)
+
+    def root(self, rows: Array | None) -> Array:
+        return self.columns(null=False) if rows is None else matmul(rows, self.columns(null=False))
+
+    def drift(self, rows: Array | None, diagonal: bool) -> Array | None:
+        if self.zeros is None:
+            return None
+        if rows is None:
+            return real_diagonal(self.zeros) if diagonal else self.zeros
+        left = matmul(rows, self.zeros)
+        return inner(rows, left) if diagonal else matmul(left, hermitian(rows))
+
+    def undetermined(self, rows: Array | None) -> Array:
+        return leaves_span(rows, self.columns(null=True))
+
+    @property
+    def width(self) -> int:
+        return self.factor.shape[-1]
+
+    def draw(self, normal: Array) -> Array:
+        root = self.root(None)
+        return matvec(root if self.zeros is None else as_root(root, self.zeros), normal)

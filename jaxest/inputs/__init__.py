@@ -1,0 +1,1 @@
+"""From the containers, masks and labels that users pass to one checked problem."""

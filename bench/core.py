@@ -1,5 +1,6 @@
 """Suites for the estimators, against general-purpose solvers."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -12,7 +13,7 @@ import jaxest
 from bench import peers
 from bench.data import CHECKED, Draw, reference, tolerance
 from bench.measure import Case, Contender, direct, jitted
-from jaxest.core.route import CORES
+from jaxest.core.route import cores
 
 REAL = (np.float32, np.float64)
 
@@ -61,7 +62,7 @@ def _targets(cpu: dict[str, float], gpu: dict[str, float]) -> dict[str, float]:
 
 def small(draw: Draw) -> Iterator[Case]:
     """A design per problem, p ≤ 8."""
-    targets = _targets({"stock": 5, "by hand": 2}, {"stock": 10, "by hand": 2, "cuBLAS": 2})
+    targets = _targets({"stock": 10, "by hand": 3.5}, {"stock": 10, "by hand": 2, "cuBLAS": 2})
     for shape in [draw.shape() for _ in range(2 * draw.cases)]:
         for dtype in REAL:
             yield against_all(*draw.problems(*shape, dtype), targets)
@@ -73,7 +74,7 @@ def medium(draw: Draw) -> Iterator[Case]:
         p = draw.integer(9, 64)
         shape = draw.shape((p, p), (3 * p, 1000))
         for dtype in REAL:
-            targets = _targets({"stock": 4, "by hand": 1}, {"stock": 2, "cuBLAS": 2})
+            targets = _targets({"stock": 8, "by hand": 1.5}, {"stock": 2, "cuBLAS": 2})
             yield against_all(*draw.problems(*shape, dtype), targets)
 
 
@@ -83,7 +84,7 @@ def calendar(draw: Draw) -> Iterator[Case]:
         for dtype in REAL:
             X = draw.normal((count, n, p), dtype)
             X[..., 0], X[..., 1] = 1, 2000 + 10 * X[..., 1]
-            yield against_all(X, draw.responses(X, count), {"stock": 5, "by hand": 1}, 4e5)
+            yield against_all(X, draw.responses(X, count), {"stock": 10, "by hand": 3.5}, 4e5)
 
 
 def singular(draw: Draw) -> Iterator[Case]:
@@ -94,7 +95,7 @@ def singular(draw: Draw) -> Iterator[Case]:
             X, chosen = clean.copy(), draw.rng.random(len(y)) < 0.01
             X[chosen, :, 0] = X[chosen, :, 1]
             contenders = [ours(lse, X, y), Contender("clean batch", "clean", jitted(lse, clean, y))]
-            yield case((X, y), contenders, reference(X, y), {"clean": 1 / 1.5})
+            yield case((X, y), contenders, reference(X, y), {"clean": 1 / 1.3})
 
 
 def shared(draw: Draw) -> Iterator[Case]:
@@ -109,7 +110,11 @@ def shared(draw: Draw) -> Iterator[Case]:
                     Contender("lstsq", "lstsq", _lstsq(X, y, len(members), by_column=False)),
                     Contender("by column", "lstsq", _lstsq(X, y, len(members), by_column=True)),
                 ]
-                result = case((X, y), contenders, reference(X, y), {"lstsq": 3}, "+".join(members))
+                contenders.append(
+                    Contender("read y", "one read", jitted(jnp.sum, y), checked=False)
+                )
+                targets = {"lstsq": 2, "one read": 0.5} if "rss" in members else {}
+                result = case((X, y), contenders, reference(X, y), targets, "+".join(members))
                 result.facts["variant"] = "+".join(members)
                 yield result
 
@@ -137,7 +142,7 @@ def weighted(draw: Draw) -> Iterator[Case]:
             else:
                 per_row, first = w, ours(lambda X, y, w: jaxest.wls(X, y, weights=w).coef, X, y, w)
             contenders, note = [first, *peers.by_hand(X, y, w)], "gaps" if i % 2 else "weights"
-            yield case((X, y, per_row), contenders, reference(X, y, w), {"by hand": 3}, note)
+            yield case((X, y, per_row), contenders, reference(X, y, w), {"by hand": 1.5}, note)
 
 
 def lmmse(draw: Draw) -> Iterator[Case]:
@@ -155,7 +160,7 @@ def lmmse(draw: Draw) -> Iterator[Case]:
 
             contenders = [ours(estimate, X, y, P), *peers.by_hand(X, y, None, ridge)]
             expected = reference(X, y, prior_rows=np.linalg.cholesky(ridge, upper=True))
-            yield case((X, y), contenders, expected, _targets({"by hand": 3}, {"by hand": 2}))
+            yield case((X, y), contenders, expected, _targets({"by hand": 5}, {"by hand": 2}))
 
 
 def numpy(draw: Draw) -> Iterator[Case]:
@@ -167,7 +172,7 @@ def numpy(draw: Draw) -> Iterator[Case]:
                 Contender("jaxest", "jaxest", direct(jaxest.lse, X, y)),
                 Contender("NumPy by hand", "by hand", direct(peers.numpy_by_hand, X, y)),
             ]
-            yield case((X, y), contenders, reference(X, y), {"by hand": 2})
+            yield case((X, y), contenders, reference(X, y), {"by hand": 3})
 
 
 def with_gradients(solver: Callable[..., Any]) -> Callable[..., Any]:
@@ -194,32 +199,40 @@ def gradient(draw: Draw) -> Iterator[Case]:
                 "lineax QR": peers.lineax_qr,
                 "JAX QR": peers.jax_qr,
             }
-            if CORES <= 2:  # its two batched triangular solves deadlock jaxlib's thread pool
+            if cores() <= 2:  # its two batched triangular solves deadlock jaxlib's thread pool
                 del solvers["JAX QR"]
             contenders = [ours(with_gradients(lse), X, y)]
             contenders += [
                 Contender(name, "stock", jitted(with_gradients(f), X, y))
                 for name, f in solvers.items()
             ]
+            contenders += [
+                peers.named("JAX", jitted(with_gradients(peers.jax_by_hand_with_rule), X, y)),
+                peers.named("torch", peers.on_torch(peers.torch_gradients, X, y)),
+            ]
             inverse = np.linalg.pinv(X[:CHECKED].astype(float))
             expected = np.einsum("bpn,bp->bn", inverse, reference(X, y))
-            yield case((X, y), contenders, expected, {"stock": 5})
+            yield case((X, y), contenders, expected, {"stock": 8, "by hand": 2})
 
 
 def single(draw: Draw) -> Iterator[Case]:
-    """One tall problem under jit, and one tiny eager call."""
-    for dtype in REAL:
-        X, y = draw.problems(1, max(2000, draw.scaled(1_000_000)), 10, dtype)
-        contenders = [ours(lse, X, y), Contender("lstsq", "lstsq", jitted(peers.jax_lstsq, X, y))]
-        yield case((X, y), contenders, reference(X, y), {"lstsq": 1}, "tall")
-
-        X, y = draw.problems(1, 20, 3, dtype)
-        arrays = jnp.asarray(X[0]), jnp.asarray(y[0])
-        contenders = [
-            Contender("jaxest", "jaxest", direct(jaxest.lse, *arrays)),
-            Contender("lstsq", "lstsq", direct(jnp.linalg.lstsq, *arrays)),
-        ]
-        yield case((X, y), contenders, reference(X, y)[0], {"lstsq": 0.5}, "eager")
+    """One tall problem, one large one and one tiny one, from NumPy and from JAX."""
+    rows = max(2000, draw.scaled(1_000_000))
+    shapes = {"tall": (rows, 10), "large": (rows // 400, rows // 2000), "tiny": (20, 3)}
+    for (kind, shape), dtype in itertools.product(shapes.items(), REAL):
+        X, y = (a[0] for a in draw.problems(1, *shape, dtype))
+        arrays, expected = jax.device_put((X, y)), reference(X, y[None])[0]
+        calls = {
+            "NumPy": [direct(f, X, y) for f in (jaxest.lse, np.linalg.lstsq)],
+            "jit": [jitted(f, X, y) for f in (lse, jnp.linalg.lstsq)],
+            "eager": [direct(f, *arrays) for f in (jaxest.lse, jnp.linalg.lstsq)],
+        }
+        for interface in "NumPy", "eager" if kind == "tiny" else "jit":
+            contenders = list(map(Contender, *[["jaxest", "lstsq"]] * 2, calls[interface]))
+            targets, variant = {"lstsq": 0.25 if kind == "tiny" else 1}, f"{kind} {interface}"
+            result = case((X, y), contenders, expected[None], targets, variant)
+            result.facts["variant"] = variant
+            yield result
 
 
 def batch(draw: Draw) -> Iterator[Case]:

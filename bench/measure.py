@@ -20,7 +20,17 @@ import numpy as np
 Record = dict[str, Any]
 ROUNDS = 3
 PACKAGES = (
-    *("jaxest", "jax", "numpy", "scipy", "lineax", "torch", "cupy-cuda13x", "scikit-learn"),
+    *(
+        "jaxest",
+        "jax",
+        "numba",
+        "numpy",
+        "scipy",
+        "lineax",
+        "torch",
+        "cupy-cuda13x",
+        "scikit-learn",
+    ),
     *("statsmodels", "polars", "polars-ols", "xarray", "dipy", "nilearn"),
 )
 
@@ -33,6 +43,7 @@ class Contender:
     group: str  # "jaxest", or the class of peer that a target names
     prepare: Callable[[], Callable[[], Any]]
     share: float = 1.0  # of the batch that a slow peer runs on; its time is scaled up
+    checked: bool = True  # false for a yardstick that solves nothing
 
 
 @dataclass
@@ -75,6 +86,7 @@ def relative_error(result: Any, expected: Any) -> float:
     for method in ("cpu", "get"):  # PyTorch and CuPy keep their results on the device
         result = getattr(result, method, lambda result=result: result)()
     result, expected = np.asarray(result), np.asarray(expected)
+    result = result[None] if result.ndim < expected.ndim else result  # one problem
     count = min(len(result), len(expected))
     result, expected = result[:count].reshape(count, -1), expected[:count].reshape(count, -1)
     error = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
@@ -109,7 +121,7 @@ def first_call(contender: Contender, case: Case) -> tuple[Record, Callable[[], A
         first, result = result.seconds, result.answer
     answer = result[0] if isinstance(result, tuple) else getattr(result, "coef", result)
     case.expected = case.expected() if callable(case.expected) else case.expected
-    error_size = relative_error(answer, case.expected)
+    error_size = relative_error(answer, case.expected) if contender.checked else 0.0
     record |= dict.fromkeys(["seconds", "first_seconds"], first / contender.share)
     record |= {"error": error_size, "accurate": bool(error_size <= case.tolerance)}
     return record, None if self_timed else call

@@ -105,6 +105,26 @@ jax_by_hand = functools.partial(normal_equations, _jax_cholesky)
 numpy_by_hand = functools.partial(normal_equations, np.linalg.solve)
 
 
+def jax_by_hand_with_rule(X: Array, y: Array) -> Array:
+    """Differentiated through the equations, which is faster than through Cholesky's steps."""
+    gram, moment = _moments(X, y, None)
+    lower = jax.lax.linalg.cholesky(jax.lax.stop_gradient(gram), symmetrize_input=False)
+    return jax.lax.custom_linear_solve(
+        lambda v: (gram * v[..., None, :]).sum(-1),
+        moment,
+        lambda _, v: cho_solve((lower, True), v[..., None])[..., 0],
+        symmetric=True,
+    )
+
+
+def torch_gradients(X: Any, y: Any) -> tuple[Any, Any, Any]:
+    import torch
+
+    X, y = X.detach().requires_grad_(), y.detach().requires_grad_()
+    value = normal_equations(torch.linalg.solve, X, y).square().sum() / 2
+    return *torch.autograd.grad(value, (y, X)), value
+
+
 def on_torch(function: Callable[..., Any], *arrays: Any) -> Callable[[], Callable[[], Any]]:
     def prepare() -> Callable[[], Any]:
         import torch

@@ -13,10 +13,10 @@ from jaxest.host.arrays import as_array, is_jax
 from jaxest.host.dispatch import run
 from jaxest.host.stored import Stored
 from jaxest.inference import members, tails
-from jaxest.inference.uncertainty import Uncertainty
+from jaxest.inference.uncertainty import Factored, Uncertainty
 from jaxest.inputs.checks import check_indexes
 from jaxest.inputs.labels import Labels
-from jaxest.status import EstimationError, Status, count_statuses, describe, reported
+from jaxest.status import EstimationError, Status, count_statuses, describe, has_estimate, reported
 
 
 class Contrast(NamedTuple):
@@ -30,7 +30,7 @@ class Contrast(NamedTuple):
     stderr: Array
     """inf where the contrast is not estimable."""
     t: Array
-    """estimate / stderr. For complex data, |t|² follows F(2, 2 dof)."""
+    """estimate / stderr, or 0 if the estimate is only rounding. Complex |t|² is F(2, 2 dof)."""
     pvalue: Array
 
 
@@ -70,15 +70,17 @@ class Fit:
     # The covariance is scale · variance · uncertainty. None stands for 1.
     _uncertainty: Uncertainty
     _variance: Array | None
-    _scale: Array | None
-    _residual_norm: Array | None  # at unit variance; set where the scale is estimated from it
+    _rounding: Array  # see `core.types.Solution`
     _nobs: Array
     _rank: Array
     _cond: Array
-    _r2: Array | None
-    _log_evidence: Array | None
     _axis: int = dataclasses.field(metadata={"static": True})
-    _robust: bool = dataclasses.field(default=False, metadata={"static": True})
+    _scale: Array | None = None
+    _residual_norm: Array | None = None  # at unit variance, as is
+    _spread: Array | None = None  # the norm of y about its mean
+    _log_evidence: Array | None = None
+    _sandwich: Uncertainty | None = None  # the whole covariance, if the errors are robust
+    _scale_is_estimated: bool = dataclasses.field(default=False, metadata={"static": True})
     _labels: Labels | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
@@ -119,7 +121,7 @@ class Fit:
     @property
     def rank(self) -> Int[Array, "*batch"]:
         """The number of directions that the data, with the prior if there is one, determine."""
-        return self._per_problem(self._rank)
+        return self._if_solved(self._rank, 0)
 
     @property
     def dof(self) -> Int[Array, "*batch"]:
@@ -129,14 +131,14 @@ class Fit:
     @property
     def cond(self) -> Float[Array, "*batch"]:
         """The condition number of the whitened design with unit columns, to within a factor √p."""
-        return self._per_problem(self._cond)
+        return self._if_solved(self._cond, np.nan)
 
     @property
     def r2(self) -> Float[Array, "*batch"]:
         """From `lse` and `wls`: 1 − rss / tss, with tss taken about the weighted mean of y."""
-        if self._r2 is None:
+        if self._spread is None:
             raise AttributeError("r2 comes from lse and wls. A fit from lmmse has log_evidence.")
-        return self._r2
+        return self._read(members.explained)
 
     @property
     def log_evidence(self) -> Float[Array, "*batch"]:
@@ -207,6 +209,7 @@ class Fit:
             members.interval,
             (self._unlabelled(), t),
             (self.status.ndim, 0 if dof is None else self.status.ndim),
+            traced=self._is_wide,
         )
 
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Inexact[Array, "..."]:
@@ -234,7 +237,12 @@ class Fit:
         else:
             with jax.enable_x64(True), jax.core.eval_context():
                 normal = np.asarray(jax.random.normal(key, size, self.coef.dtype))
-        return run(members.draws, (self._unlabelled(), normal), (self.status.ndim, len(size) - 1))
+        return run(
+            members.draws,
+            (self._unlabelled(), normal),
+            (self.status.ndim, len(size) - 1),
+            traced=True,
+        )
 
     def raise_if_failed(self) -> None:
         """Raise `EstimationError`, with the counts by status, unless every problem is OK."""
@@ -270,12 +278,18 @@ class Fit:
     def _per_problem(self, value: Any) -> Any:
         return (jnp if is_jax(value) else np).broadcast_to(value, self.status.shape)
 
+    def _if_solved(self, value: Any, otherwise: float) -> Any:
+        """A member of a design, which a failed problem may share with others."""
+        return (jnp if is_jax(value) else np).where(has_estimate(self.status), value, otherwise)
+
     def _read(self, member: Callable[["Fit"], Array]) -> Any:
         """Compute a member, once. A traced value is not kept: it would outlive its trace."""
         value = self.__dict__.get(member.__name__)
         if value is None:
             work = self.coef.shape[-1] ** 2 if member is members.covariance else 0
-            value = run(member, (self._unlabelled(),), self.status.ndim, work=work)
+            value = run(
+                member, (self._unlabelled(),), self.status.ndim, work=work, traced=self._is_wide
+            )
             if not isinstance(value, jax.core.Tracer):
                 self.__dict__[member.__name__] = value
         return value
@@ -285,11 +299,15 @@ class Fit:
         return self if self._labels is None else dataclasses.replace(self, _labels=None)
 
     @property
+    def _is_wide(self) -> bool:
+        return not isinstance(self._uncertainty, Factored)
+
+    @property
     def _parts(self) -> int:
         return 2 if self.coef.dtype.kind == "c" else 1
 
     def _test_dof(self) -> Any:
-        return None if self._residual_norm is None else self._parts * self.dof
+        return self._parts * self.dof if self._scale_is_estimated else None
 
     def _combinations(self, name: str, rows: ArrayLike, vector: bool = False) -> tuple[bool, Any]:
         """Whether `rows` was a vector, and `rows` as a floating array (..., m, p)."""
@@ -317,7 +335,11 @@ class Fit:
             ) from None
         work = rows.shape[-2] * (1 if function is members.predict else rows.shape[-1])
         return run(
-            function, (self._unlabelled(), rows), (self.status.ndim, rows.ndim - 2), work=work
+            function,
+            (self._unlabelled(), rows),
+            (self.status.ndim, rows.ndim - 2),
+            work=work,
+            traced=self._is_wide,
         )
 
     def _at_rows(self, function: Callable[["Fit", Array], Array], X: ArrayLike, groups: Any) -> Any:
@@ -333,4 +355,6 @@ class Fit:
             )
         check_indexes(X=X, groups=groups)
         index = self._labels.find(groups, len(rows))
-        return run(members.by_group, (self._unlabelled(), rows, index), 0, function)
+        return run(
+            members.by_group, (self._unlabelled(), rows, index), 0, function, traced=self._is_wide
+        )

@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxest.core.compress import root_weights
-from jaxest.core.dense import finite
-from jaxest.core.householder import augmented
+from jaxest.core.arrays import finite
+from jaxest.core.compress import augmented, root_weights
 from jaxest.core.types import used, weighted
 from jaxest.core.windows import window_rows
 from jaxest.covariance import Covariance, Isotropic
@@ -115,7 +114,16 @@ def _along_series(
             )
         )
         operands, work = (part, starts[start : start + length]), 4 * length * (p + 2) ** 2
-        return run(_windows, operands, (batch_ndims(part), 0), options, window, *static, work=work)
+        return run(
+            _windows,
+            operands,
+            (batch_ndims(part), 0),
+            options,
+            window,
+            *static,
+            work=work,
+            traced=True,
+        )
 
     if length == n or not isinstance(problem.y, np.ndarray) or is_jax((problem, starts)):
         return piece(0, n)
@@ -172,7 +180,7 @@ def _compressed(
         totals = jnp.cumsum(marked, axis=-1, dtype=jnp.int32)
         return totals - (totals - marked)[..., first]
 
-    w = rows.weight(options.dtype)
+    w = rows.weight()
     nobs = jnp.broadcast_to(index - first + 1 if w is None else count(w != 0), status.shape).astype(
         jnp.int32
     )

@@ -6,7 +6,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -32,7 +31,7 @@ class Status(enum.IntEnum):
 
 def flag(condition: Array, status: Status) -> Array:
     """`status` where the condition holds and OK elsewhere. Flags combine with `maximum`."""
-    return jnp.where(condition, jnp.int8(status.value), jnp.int8(Status.OK.value))
+    return condition.astype(np.int8) * np.int8(status.value)
 
 
 def has_estimate(status: Array) -> Array:
@@ -60,8 +59,7 @@ class EstimationWarning(RuntimeWarning):
 class EstimationError(np.linalg.LinAlgError):
     """Raised by `Fit.raise_if_failed`. It is a `ValueError`.
 
-    >>> import jax.numpy as jnp
-    >>> jaxest.lse([[1]], jnp.array([jnp.nan])).raise_if_failed()  # doctest: +ELLIPSIS
+    >>>     >>> jaxest.lse([[1]], jnp.array([jnp.nan])).raise_if_failed()  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     jaxest.status.EstimationError: 1 of 1 problems are not OK: 1 NONFINITE ...
     """

@@ -28,7 +28,7 @@ from jaxest.inputs.problem import (
     run_problem,
 )
 from jaxest.model import estimates, reduction
-from jaxest.model.noise import Whitened, whitened_rows
+from jaxest.model.noise import whitened_rows
 from jaxest.status import Status, flag, reported
 
 
@@ -79,7 +79,9 @@ class Summary:
         if isinstance(self.nobs, jax.core.Tracer) and self._compressed.exact is None:
             problem = problem._replace(exact=None)  # a scan's carry must keep its structure
         operands = self._compressed, problem
-        compressed = run(_combine, operands, tuple(map(batch_ndims, operands)), options)
+        compressed = run(
+            _combine, operands, tuple(map(batch_ndims, operands)), options, traced=True
+        )
         return Summary(compressed, known, self._axis)
 
     def merge(self, other: "Summary") -> "Summary":
@@ -96,7 +98,7 @@ class Summary:
         self._check_partner(other._compressed, "other")
         known = self._common_noise(other._noise_is_known, other._is_empty())
         operands = self._compressed, other._compressed
-        compressed = run(_combine, operands, tuple(map(batch_ndims, operands)), None)
+        compressed = run(_combine, operands, tuple(map(batch_ndims, operands)), None, traced=True)
         return Summary(compressed, known, self._axis)
 
     def lse(self, *, scale: Scale = None) -> Fit:
@@ -187,7 +189,7 @@ def summarize(
     array([1.1, 1.1])
     """
     problem, options = _check(Problem(X, y, weights, where, noise), forget, nan_policy, axis)
-    compressed = run_problem(_summarize, problem, options)
+    compressed = run_problem(_summarize, problem, options, traced=True)
     return Summary(compressed, noise is not None, options.axis)
 
 
@@ -204,7 +206,7 @@ def _check(given: Problem, forget: Any, nan_policy: str, axis: int) -> tuple[Pro
 def _summarize(problem: Problem, options: Options) -> Problem:
     whitened = whitened_rows(problem, options)
     rows, log_forget = whitened.rows, _log_forget(problem, options)
-    w = rows.weight(options.dtype)
+    w = rows.weight()
     in_use = (
         jnp.ones((1,) * (rows.y.ndim - 1) + rows.y.shape[-1:], int)
         if w is None
@@ -216,9 +218,7 @@ def _summarize(problem: Problem, options: Options) -> Problem:
     # A weight must not underflow to 0, or it would hide a NaN that a shorter chunk would show.
     decay = jnp.maximum(jnp.exp(ages * log_forget[..., None]), jnp.finfo(log_forget.dtype).tiny)
     rows = rows._replace(weights=decay if rows.weights is None else rows.weights * decay)
-    reduced = reduction.as_problem(
-        compress(reduction.with_ones(Whitened(rows))), nobs, logdet, True
-    )
+    reduced = reduction.as_problem(compress(reduction.with_ones(rows)), nobs, logdet, True)
     noise = None if whitened.variance is None else Isotropic(whitened.variance)
     reduced = reduction.at_unit_variance(reduced._replace(noise=noise), options)
     invalid = flag(~((problem.scale > 0) & (problem.scale <= 1)), Status.INVALID_COVARIANCE)
@@ -269,5 +269,5 @@ def _merge(first: Problem, second: Problem) -> Problem:
     )
     a, b = first.census, second.census
     rows = Rows(X, y, status=jnp.maximum(a.status, b.status))
-    rows = compress(reduction.with_ones(Whitened(rows, constant=ones)))
+    rows = compress(reduction.with_ones(rows._replace(constant=ones)))
     return reduction.as_problem(rows, a.nobs + b.nobs, a.logdet + b.logdet, with_constant=True)

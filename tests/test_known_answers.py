@@ -7,7 +7,7 @@ import pytest
 
 import jaxest
 from jaxest import Diagonal, Status
-from tests.references import assert_close, failures_expected, line, normal
+from tests.references import assert_close, failures_expected, gels, line, normal
 
 
 def test_textbook_example():
@@ -224,7 +224,13 @@ def test_sea_temperature_trend_of_every_pixel(reference_data):
     )
     np.testing.assert_array_equal(fit.status, expected)
     assert np.isnan(fit.coef[count == 0]).all() and fit.predict(X).shape == sst.shape
+    errors = []
     for i, j in np.argwhere(count > 0):
         kept = np.isfinite(sst[:, i, j])
-        coef = np.linalg.lstsq(X[kept].astype(float), sst[kept, i, j])[0]
-        assert abs(fit.coef[i, j] - coef).max() < 1e-5 * abs(coef).max()
+        A, y = X[kept].astype(sst.dtype), sst[kept, i, j]
+        coef = np.linalg.lstsq(A.astype(float), y)[0]
+        by_qr = gels(A, y)[0] if len(y) > 1 else coef.astype(sst.dtype)
+        errors.append([abs(c - coef).max() / abs(coef).max() for c in (fit.coef[i, j], by_qr)])
+    for share in 0.5, 0.9, 1:
+        ours, theirs = np.quantile(errors, share, axis=0)
+        assert ours < 2 * theirs

@@ -63,30 +63,3 @@ def map_chunks(function: Callable[[Array, int], T], total: int, limit: int, axis
         jax.eval_shape(chunk, jnp.zeros((), int)),
     )
     return lax.fori_loop(0, -(-total // count), step, empty)
-
-
-def redo(function: Callable[[Array], T], results: T, pending: Array, block: int) -> T:
-    """Replace the pending results by `function(indices)`, a fixed-size block at a time."""
-
-    def every_block(results: T) -> T:
-        # Counting by groups is far cheaper than a running count over the whole batch.
-        width = min(32, len(pending))
-        groups = jnp.pad(pending, (0, -len(pending) % width)).reshape(-1, width)
-        ends = jnp.cumsum(groups.sum(1, dtype=jnp.int32))
-
-        def step(i: Array, results: T) -> T:
-            ordinal = jnp.minimum(i * block + jnp.arange(block), ends[-1] - 1)  # the last repeats
-            group = jnp.searchsorted(ends, ordinal, side="right")
-            from_end = jnp.cumsum(groups[group][:, ::-1], axis=1, dtype=jnp.int32)
-            offset = (from_end >= (ends[group] - ordinal)[:, None]).sum(1) - 1
-            index = group.astype(int) * width + offset
-            return jax.tree.map(
-                lambda whole, part: whole.at[index].set(part, mode="promise_in_bounds"),
-                results,
-                function(index),
-            )
-
-        return lax.fori_loop(0, -(-ends[-1] // block), step, results)
-
-    # XLA moves whatever does not depend on the indices out of the loop, even one that never runs.
-    return lax.cond(pending.any(), every_block, lambda results: results, results)

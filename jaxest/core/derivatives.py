@@ -17,22 +17,24 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.core.dense import (
+from jaxest.core import linalg
+from jaxest.core.arrays import (
+    abs2,
     as_diagonal,
     finite,
     hermitian,
     inner,
     real_diagonal,
-    solve_lower,
+    trailing,
     upper_half,
     with_value,
 )
 from jaxest.core.product import matmul, matvec
-from jaxest.core.sums import abs2, length, trailing
+from jaxest.core.sums import length
 from jaxest.core.types import Prior, Rows, Solution, used, weighted
 from jaxest.status import has_estimate
 
-PERFECT_FIT = 8  # residuals below this many ε of the terms that formed them are rounding
+PERFECT_FIT = 8  # residuals below this many times a solution's `rounding` are only that
 
 
 def _add(*terms: Array | None) -> Array | None:
@@ -52,10 +54,10 @@ class _Point:
         rows: Rows,
         prior: Prior | None,
         solution: Solution,
-        drift: Array | None,
+        cov_tangent: Array | None,
         exact_rows: tuple[Array, Array] | None,
     ) -> None:
-        self.prior, self.drift, self.p = prior, drift, rows.X.shape[-1]
+        self.prior, self.cov_tangent, self.p = prior, cov_tangent, rows.X.shape[-1]
         self.live = has_estimate(solution.status)
         self.X, self.coef, self.shift = (
             finite(rows.X),
@@ -67,7 +69,7 @@ class _Point:
         self.F, self.N = jnp.where(self.kept, self.factor, 0), jnp.where(self.kept, 0, self.factor)
         self.deficient = (solution.rank < self.p)[..., None]
 
-        w = rows.weight(rows.X.dtype)
+        w = rows.weight()
         self.w = None if w is None else jnp.where(w >= 0, finite(w), 0)
         self.valid = self.live[..., None] & jnp.isfinite(rows.y)
         self.r = finite(rows.y) - matvec(self.X, self.coef)
@@ -84,14 +86,14 @@ class _Point:
 
     def C(self, v: Array) -> Array:
         covariance = matvec(self.F, matvec(hermitian(self.F), v))
-        return covariance if self.drift is None else covariance + matvec(self.drift, v)
+        return covariance if self.cov_tangent is None else covariance + matvec(self.cov_tangent, v)
 
     def estimate(self, v: Array) -> Array:
         """CXᴴv."""
         if self.Q is None:
             return self.C(matvec(hermitian(self.X), v))
-        drift = _linear(lambda Z: matvec(Z, matvec(hermitian(self.X), v)), self.drift)
-        return _add(matvec(self.F, matvec(hermitian(self.Q), v)), drift)  # type: ignore[return-value]
+        cov_tangent = _linear(lambda Z: matvec(Z, matvec(hermitian(self.X), v)), self.cov_tangent)
+        return _add(matvec(self.F, matvec(hermitian(self.Q), v)), cov_tangent)  # type: ignore[return-value]
 
     def cross(self, a: Array, weight: Array | None, b: Array) -> Array:
         """aᴴ diag(weight) b, with no copy of rows that only the weights tell apart."""
@@ -117,10 +119,10 @@ class _Point:
             return self.Q, None
         if n < p or self.F.size // p**2 <= X.size // (n * p) * p:
             return matmul(X, self.F), None
-        R = jnp.linalg.qr(lax.stop_gradient(self.in_use(X)), mode="r")
+        R = linalg.qr(lax.stop_gradient(self.in_use(X)))[1]
         independent = abs(real_diagonal(R)) > length(R.mT) * n * jnp.finfo(R.dtype).eps
         R = jnp.where(independent.all(-1)[..., None, None], R, jnp.eye(p, dtype=R.dtype))
-        return hermitian(solve_lower(hermitian(R), hermitian(X))), matmul(R, self.F)
+        return matmul(X, linalg.upper_inverse(R)), matmul(R, self.F)
 
     def against_frame(self, b: Array) -> Array:
         """(XF)ᴴWb."""
@@ -151,18 +153,20 @@ class _Point:
             share = matmul(F, matmul(hermitian(F), precision)) + null
             return matvec(precision, self.shift), share, jnp.zeros_like(share)
 
-        assert prior.cov is not None and prior.whitener is not None and self.drift is not None
+        assert prior.cov is not None and prior.whitener is not None and self.cov_tangent is not None
         J, X = self.matrix(prior.whitener), self.in_use(self.X)
         # Where the prior dominates or its variance is zero, the definitions are the better forms.
         J = jnp.where((lax.stop_gradient(abs2(matmul(J, F))).sum(-1) < 0.99)[..., None], J, 0)
         precision, G = matmul(hermitian(J), J), self.cross(X, self.w, X)
         unreached = as_diagonal((~prior.flat).astype(G.dtype))
         unreached -= matmul(matmul(self.matrix(prior.cov), hermitian(J)), J)
-        reached = matmul(F, matmul(hermitian(matmul(J, F)), J)) + matmul(self.drift, precision)
+        reached = matmul(F, matmul(hermitian(matmul(J, F)), J)) + matmul(
+            self.cov_tangent, precision
+        )
         identity = jnp.eye(self.p, dtype=G.dtype)
 
         pull = matvec(hermitian(self.X), self.W(self.r))
-        share = identity - matmul(matmul(F, hermitian(F)) + self.drift, G)
+        share = identity - matmul(matmul(F, hermitian(F)) + self.cov_tangent, G)
         for _ in range(2):  # the second round does for second derivatives what the first does here
             pull = matvec(precision, self.shift) + matvec(hermitian(unreached), pull)
             share = reached + matmul(share, unreached)
@@ -180,10 +184,10 @@ def tangents(
     d_rows: Any,
     d_prior: Any,
     solution: Solution,
-    drift: Array | None,
+    cov_tangent: Array | None,
     exact_rows: tuple[Array, Array] | None,
-) -> tuple[Any, Array | None]:
-    at = _Point(rows, prior, solution, drift, exact_rows)
+) -> dict[str, Array | None]:
+    at = _Point(rows, prior, solution, cov_tangent, exact_rows)
     dX = _linear(lambda dX: jnp.where(jnp.isfinite(rows.X), dX, 0), d_rows.X)
     dw = d_rows.weights
     if dw is not None:
@@ -199,16 +203,45 @@ def tangents(
         d_cov, d_precision = _linear(at.matrix, d_prior.cov), _linear(at.matrix, d_prior.precision)
 
     of_response = _response(at, rows, solution, dX, d_rows.y, dw, d_mean, d_cov, d_precision)
-    factor, logdet, d_drift = _covariance(at, dX, dw, d_cov, d_precision)
+    factor, logdet, d_cov_tangent = _covariance(at, dX, dw, d_cov, d_precision)
 
     def masked(tangent: Array | None, live: Array) -> Array | None:
         return _linear(lambda d: jnp.where(trailing(live, d), d, 0), tangent)
 
     design_live = ~jnp.isnan(solution.cond)
-    results = dict.fromkeys(Solution._fields)
-    results |= {name: masked(tangent, at.live) for name, tangent in of_response.items()}
-    results |= {"factor": masked(factor, design_live), "logdet": masked(logdet, design_live)}
-    return Solution(**results), masked(d_drift, design_live)  # type: ignore[arg-type]
+    of_design = {"factor": factor, "logdet": logdet, "cov_tangent": d_cov_tangent}
+    if dw is not None:
+        assert at.w is not None
+        of_design["log_weights"] = (used(at.w, dw) / jnp.where(at.w > 0, at.w, 1)).sum(-1)
+    if prior is None:
+        of_response |= _spread(at, rows, d_rows, solution)
+    results = {name: masked(tangent, at.live) for name, tangent in of_response.items()}
+    return results | {name: masked(tangent, design_live) for name, tangent in of_design.items()}
+
+
+def _spread(at: _Point, rows: Rows, d_rows: Any, solution: Solution) -> dict[str, Array | None]:
+    """The tangents of the weighted mean of y, and of its norm about that."""
+    dy, d_ones, dw = d_rows.y, d_rows.constant, d_rows.weights
+    if dy is None and d_ones is None and dw is None:
+        return {}
+    live = (solution.spread > 0) & jnp.isfinite(solution.spread)
+    size, mean = jnp.where(live, solution.spread, 1)[..., None], finite(solution.centre)[..., None]
+    w = jnp.where(live[..., None], 1 if at.w is None else at.w, 0).astype(size.dtype)
+    ones = jnp.ones((), rows.y.dtype) if rows.constant is None else rows.constant
+    deviation = used(w, rows.y) - mean * ones
+
+    moved = _add(_linear(lambda d: w * used(w, d), dy), _linear(lambda d: -w * mean * d, d_ones))
+    reweighted = _linear(lambda d: used(w, d) * deviation, dw)
+    half = _add(moved, _linear(lambda d: d / 2, reweighted))
+    pull = _add(
+        _linear(lambda d: jnp.conj(ones) * d, _add(moved, reweighted)),
+        _linear(lambda d: jnp.conj(d) * w * deviation, d_ones),
+    )
+    total_weight = jnp.where(live, (w * abs2(ones)).sum(-1), 1)
+    return {
+        "spread": _linear(lambda d: jnp.where(live, inner(deviation / size, d), 0), half),
+        "centre": _linear(lambda d: jnp.where(live, d.sum(-1) / total_weight, 0), pull),
+    }
 
 
 def _response(
@@ -250,9 +283,7 @@ def _response(
             return None
         return _linear(lambda d: -2 * inner(at.prior_terms[0] / divisor, d), coef)
 
-    terms = abs(finite(rows.y)) + matvec(abs(at.X), abs(at.coef))
-    size = length(lax.stop_gradient(terms if at.w is None else jnp.sqrt(at.w) * used(at.w, terms)))
-    imperfect = solution.residual_norm > PERFECT_FIT * jnp.finfo(r.dtype).eps * size
+    imperfect = solution.residual_norm > PERFECT_FIT * solution.rounding
     twice_norm = 2 * jnp.where(imperfect, solution.residual_norm, 1)[..., None]
     norm = _add(squares(twice_norm), through_coef(twice_norm))
     return {
@@ -271,8 +302,8 @@ def _response(
 def _covariance(
     at: _Point, dX: Array | None, dw: Array | None, d_cov: Array | None, d_precision: Array | None
 ) -> tuple[Array | None, Array | None, Array | None]:
-    """The tangents of the factor, the log determinant and the drift."""
-    F, Z = at.F, at.drift
+    """The tangents of the factor, the log determinant and the cov_tangent."""
+    F, Z = at.F, at.cov_tangent
     moved = _linear(lambda dX: matmul(at.against_frame(dX), at.factor), dX)
     within = _linear(lambda d: jnp.where(at.kept, d, 0), moved)
     # Fᴴ dG F: the change of the precision, in coordinates where it is the identity.

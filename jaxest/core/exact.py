@@ -1,10 +1,13 @@
 """Carry a double-precision design past JAX, which rounds every float64 array when x64 is off."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxest.core.types import Rows
+from jaxest.status import Status, flag
 
 
 def to_words(X: np.ndarray, is_complex: bool) -> np.ndarray:
@@ -26,3 +29,12 @@ def words_of(X: Array) -> Array:
 
 def restore(rows: Rows) -> Rows:
     return rows if rows.exact is None else rows._replace(X=from_words(rows.exact), exact=None)
+
+
+def rounded(members: dict[str, Array], shapes: dict[str, Any]) -> dict[str, Array]:
+    """A solution in the precision of y. An estimate that overflows there has failed."""
+    members = {name: value.astype(shapes[name].dtype) for name, value in members.items()}
+    if "status" in members:
+        overflow = flag(jnp.isinf(members["coef"]).any(-1), Status.NONFINITE)
+        members["status"] = jnp.maximum(members["status"], overflow)
+    return members

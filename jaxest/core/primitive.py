@@ -2,6 +2,7 @@
 
 A primitive is the one place where a function can use double precision whatever `jax_enable_x64`
 says, pick its code by device, and keep real branches under `vmap`, under every transformation.
+On NumPy arrays, the function runs at once.
 """
 
 import contextlib
@@ -13,10 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import ManualAxisType, PartitionSpec
 
 from jaxest.core import route
+from jaxest.core.arrays import namespace
 
 
 @contextlib.contextmanager
@@ -70,18 +72,23 @@ class BatchedPrimitive:
     `implementation(operands, ndim, route)` computes the result, whose shapes and dtypes
     `shapes(operands, ndim)` states. `tangents(operands, d_operands, result)` is the derivative,
     with None for a zero tangent on both sides. Without it, the result counts as a constant.
+
+    The result of a `selective` one is a dict. Its implementation also takes the keys that are
+    `wanted`, and returns only those: XLA cannot look into a kernel to drop the others.
     """
 
     def __init__(
         self,
         name: str,
-        implementation: Callable[[Any, int, route.Route], Any],
+        implementation: Callable[..., Any],
         shapes: Callable[[Any, int], Any],
         tangents: Callable[[Any, Any, Any], Any] | None = None,
+        selective: bool = False,
     ) -> None:
         self.implementation, self.shapes, self.tangents = implementation, shapes, tangents
+        self.selective = selective
         self.primitive = primitive = Primitive(name)
-        self._compiled = jax.jit(primitive.bind, static_argnames=("tree", "ndim"))
+        self._compiled = jax.jit(primitive.bind, static_argnames=("tree", "ndim", "unread"))
         primitive.multiple_results = True
         primitive.def_impl(self._run)
         primitive.def_abstract_eval(self._abstract)
@@ -89,11 +96,20 @@ class BatchedPrimitive:
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cpu")
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
+        if selective:
+            partial_eval.dce_rules[primitive] = self._mark_unread
 
-    def __call__(self, operands: Any, ndim: int) -> Any:
+    def __call__(self, operands: Any, ndim: int, *wanted: tuple[str, ...]) -> Any:
+        """`wanted` is for NumPy arrays. Under JAX, what is wanted is what the program reads."""
         leaves, tree = jax.tree.flatten(operands)
-        results = self.primitive.bind(*equally_varying(leaves), tree=tree, ndim=ndim)
-        return jax.tree.unflatten(jax.tree.structure(self.shapes(operands, ndim)), results)
+        if namespace(*leaves) is not jnp:
+            return self.implementation(operands, ndim, route.HOST, *wanted)
+        return self._bind(leaves, tree, ndim)
+
+    def _bind(self, leaves: Any, tree: Any, ndim: int) -> Any:
+        results = self.primitive.bind(*equally_varying(leaves), tree=tree, ndim=ndim, unread=())
+        shapes = self.shapes(tree.unflatten(leaves), ndim)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def _flat_shapes(self, leaves: Any, tree: Any, ndim: int) -> list[jax.ShapeDtypeStruct]:
         return jax.tree.leaves(self.shapes(tree.unflatten(leaves), ndim))
@@ -102,29 +118,46 @@ class BatchedPrimitive:
         with jax.disable_jit(False):
             return self._compiled(*leaves, **params)
 
-    def _abstract(self, *avals: Any, tree: Any, ndim: int) -> list[Any]:
+    def _abstract(self, *avals: Any, tree: Any, ndim: int, unread: Any) -> list[Any]:
         return [typed_like(avals[0], s) for s in self._flat_shapes(avals, tree, ndim)]
 
-    def _lower(self, on_cpu: bool, context: Any, *values: Any, tree: Any, ndim: int) -> Any:
-        chosen = route.CPU if on_cpu else route.ACCELERATOR
+    def _mark_unread(self, read: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        equation = rest[-1]  # what comes before it depends on the version of JAX
+        unread = tuple(i for i, is_read in enumerate(read) if not is_read)
+        marked = equation.replace(params=equation.params | {"unread": unread})
+        return [any(read)] * len(equation.invars), marked if any(read) else None
+
+    def _lower(
+        self, on_cpu: bool, context: Any, *values: Any, tree: Any, ndim: int, unread: Any
+    ) -> Any:
+        chosen = route.choose(on_cpu, context.module_context.lowering_parameters.for_export)
         # Words of 32 bits are the halves of doubles; see `exact.py`.
-        double = chosen.double_sums or any(aval.dtype.char in "dDI" for aval in context.avals_in)
+        double = chosen.on_cpu or any(aval.dtype.char in "dDI" for aval in context.avals_in)
 
         def flat(*leaves: Array) -> list[Array]:
+            operands = tree.unflatten(leaves)
+            shapes = self.shapes(operands, ndim)
+            zeros = functools.partial(jax.tree.map, lambda s: jnp.zeros(s.shape, s.dtype))
             if any(0 in leaf.shape[:ndim] for leaf in leaves):
-                return [jnp.zeros(s.shape, s.dtype) for s in self._flat_shapes(leaves, tree, ndim)]
-            return jax.tree.leaves(self.implementation(tree.unflatten(leaves), ndim, chosen))
+                return jax.tree.leaves(zeros(shapes))
+            if not self.selective:
+                return jax.tree.leaves(self.implementation(operands, ndim, chosen))
+            wanted = tuple(name for i, name in enumerate(sorted(shapes)) if i not in unread)
+            results = self.implementation(operands, ndim, chosen, wanted)
+            return jax.tree.leaves(zeros(shapes) | {name: results[name] for name in wanted})
 
         with jax.enable_x64(double), jax.disable_jit(False), library_settings():
             return lower_locally(flat, context, *values)
 
-    def _batch(self, leaves: Any, axes: Any, *, tree: Any, ndim: int) -> tuple[Any, Any]:
+    def _batch(
+        self, leaves: Any, axes: Any, *, tree: Any, ndim: int, unread: Any
+    ) -> tuple[Any, Any]:
         pairs = list(zip(leaves, axes, strict=True))
         size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
         moved = [
             leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs
         ]
-        results = self.primitive.bind(*moved, tree=tree, ndim=ndim + 1)
+        results = self.primitive.bind(*moved, tree=tree, ndim=ndim + 1, unread=unread)
         slices = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in moved]
         # A larger batch may share results that each slice of it held per problem.
         results = [
@@ -136,9 +169,11 @@ class BatchedPrimitive:
             [0 if len(result) == size else None for result in results],
         )
 
-    def _jvp(self, leaves: Any, d_leaves: Any, *, tree: Any, ndim: int) -> tuple[Any, Any]:
+    def _jvp(
+        self, leaves: Any, d_leaves: Any, *, tree: Any, ndim: int, unread: Any
+    ) -> tuple[Any, Any]:
         operands = tree.unflatten(leaves)
-        result = self(operands, ndim)
+        result = self._bind(leaves, tree, ndim)
         results = jax.tree.leaves(result)
         structure: Any = jax.tree.structure(result)
         d_results = [None] * len(results)

@@ -8,13 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.interpreters import ad
 
+from jaxest.core.arrays import namespace, total
 from jaxest.core.batches import batch_shape
 from jaxest.core.primitive import BatchedPrimitive
 from jaxest.core.route import Route
-from jaxest.core.sums import row_sums, total
+from jaxest.core.sums import row_sums
 
 UNROLLED = 16  # terms of a product that are written out
 RECOMPUTED = 3  # terms of a sum that cost less to repeat than to store
@@ -23,9 +25,10 @@ FUSED = 64  # entries of a product that one loop over a long axis sums
 
 def matmul(a: Array, b: Array) -> Array:
     """(..., i, k) times (..., k, j)."""
-    ndim, dtype = max(a.ndim, b.ndim), jnp.result_type(a, b)
-    a, b = (jnp.expand_dims(x.astype(dtype), range(ndim - x.ndim)) for x in (a, b))
-    return _product((a, b), ndim - 2)
+    xp, ndim = namespace(a, b), max(a.ndim, b.ndim)
+    dtype = xp.result_type(a, b)
+    a, b = (xp.asarray(x, dtype).reshape((1,) * (ndim - x.ndim) + x.shape) for x in (a, b))
+    return _on_host(a, b) if xp is np else _product((a, b), ndim - 2)
 
 
 def matvec(a: Array, v: Array) -> Array:
@@ -40,7 +43,7 @@ def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> A
         if 0 < k <= UNROLLED:
             product = total(a[..., m, None] * b[..., m, None, :] for m in range(k))
             # XLA would recompute these sums for each entry of an outer product that they feed.
-            return route.stored(product) if k > RECOMPUTED and j == 1 else product
+            return _stored(product) if route.on_cpu and k > RECOMPUTED and j == 1 else product
         if k > 0 and 0 < i * j <= FUSED:
 
             def terms(block: tuple[Array, Array]) -> list[Array]:
@@ -48,6 +51,22 @@ def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> A
 
             return jnp.stack(row_sums(terms, (a.mT, b), ndim), -1).reshape(*batch, i, j)
     return jnp.einsum("...ik,...kj->...ij", a, b)
+
+
+def _stored(value: Array) -> Array:
+    """Make XLA store a value, by passing it through a loop that never runs, nor copies."""
+    never = lax.optimization_barrier(jnp.array(False))
+    return lax.while_loop(lambda s: s[0], lambda s: (~s[0], -s[1]), (never, value))[1]
+
+
+def _on_host(a: Any, b: Any) -> Any:
+    """Where one side is shared, one large product replaces NumPy's many small ones."""
+    if math.prod(b.shape[:-2]) == 1 and a.flags.c_contiguous:
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        return (rows @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
+    if math.prod(a.shape[:-2]) == 1 and b.shape[-1] == 1:
+        return _on_host(np.ascontiguousarray(b.mT), a.mT).mT
+    return a @ b
 
 
 def _shape(operands: Any, ndim: int) -> jax.ShapeDtypeStruct:

@@ -4,22 +4,29 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxest.core.batches import batch_shape
-from jaxest.core.dense import (
+from jaxest.core import linalg
+from jaxest.core.arrays import (
+    abs2,
     as_diagonal,
+    branch,
     finite,
     hermitian,
     hermitian_part,
+    identity_like,
+    inner,
+    namespace,
     real_diagonal,
-    solve_lower,
+    trailing,
     upper_half,
 )
+from jaxest.core.batches import batch_shape
 from jaxest.core.primitive import BatchedPrimitive
 from jaxest.core.product import matmul
 from jaxest.core.route import Route
-from jaxest.core.sums import abs2, length
+from jaxest.core.sums import length
 from jaxest.status import Status, flag
 
 ROUNDING = 8  # in ε: pivots and eigenvalues this small are indistinguishable from zero
@@ -27,29 +34,26 @@ ROUNDING = 8  # in ε: pivots and eigenvalues this small are indistinguishable f
 
 def _unit_diagonal(matrix: Array, route: Route) -> tuple[Array, Array, Array]:
     """The Hermitian part scaled to a unit diagonal, the scales, and the faults seen on the way."""
-    eps, matrix = jnp.finfo(matrix.dtype).eps, route.widen(matrix)
+    xp, eps, matrix = namespace(matrix), np.finfo(matrix.dtype).eps, route.widen(matrix)
     diagonal = real_diagonal(matrix)
-    scale = jnp.sqrt(jnp.where(diagonal > 0, diagonal, 1))
+    scale = xp.sqrt(xp.where(diagonal > 0, diagonal, 1))
     scaled = matrix / scale[..., None] / scale[..., None, :]
-    invalid = abs(scaled - hermitian(scaled)) > eps**0.5
-    invalid |= (diagonal <= 0)[..., None] & (matrix != 0)
-    status = jnp.maximum(
-        flag(~jnp.isfinite(matrix), Status.NONFINITE), flag(invalid, Status.INVALID_COVARIANCE)
+    invalid = (abs(scaled - hermitian(scaled)) > eps**0.5) | (diagonal <= 0)[..., None] & (
+        matrix != 0
+    )
+    status = xp.maximum(
+        flag(~xp.isfinite(matrix), Status.NONFINITE), flag(invalid, Status.INVALID_COVARIANCE)
     ).max((-2, -1))
     return hermitian_part(finite(scaled)), scale, status
 
 
-def _or_identity(status: Array, matrix: Array, dtype: jnp.dtype) -> Array:
-    identity = jnp.eye(matrix.shape[-1])
-    return jnp.where((status == Status.OK)[..., None, None], matrix, identity).astype(dtype)
+def _or_identity(status: Array, matrix: Array) -> Array:
+    valid = trailing(status == Status.OK.value, matrix)
+    return namespace(matrix).where(valid, matrix, identity_like(matrix))
 
 
 class Whitening(NamedTuple):
-    """W = T⁻¹ for the lower T with TTᴴ = M; the identity where the status is not OK.
-
-    It is a matrix, and not a substitution, because on a CPU with few cores jaxlib can deadlock
-    when batched triangular solves run side by side.
-    """
+    """W = T⁻¹ for the lower T with TTᴴ = M; the identity where the status is not OK."""
 
     matrix: Array
     status: Array
@@ -57,7 +61,7 @@ class Whitening(NamedTuple):
     @property
     def logdet(self) -> Array:
         """Of M."""
-        return -2 * jnp.log(real_diagonal(self.matrix)).sum(-1)
+        return -2 * namespace(self.matrix).log(real_diagonal(self.matrix)).sum(-1)
 
 
 def whitening(matrix: Array | None, factor: Array | None = None) -> Whitening:
@@ -69,27 +73,23 @@ def whitening(matrix: Array | None, factor: Array | None = None) -> Whitening:
 
 def _definite(operands: tuple[Any, Any], ndim: int, route: Route) -> Whitening:
     matrix, factor = operands
-    expected, _ = _definite_shapes(operands, ndim)
-    n, eps = expected.shape[-1], jnp.finfo(expected.dtype).eps
+    xp, (expected, _) = namespace(*operands), _definite_shapes(operands, ndim)
+    eps = np.finfo(expected.dtype).eps
     if factor is None:
         scaled, scale, status = _unit_diagonal(matrix, route)
-        lower = lax.linalg.cholesky(scaled, symmetrize_input=False)
-        definite = real_diagonal(lower) ** 2 > ROUNDING * eps
-        lower *= scale[..., None]
+        R = linalg.cholesky(scaled)
+        definite = real_diagonal(R) ** 2 > ROUNDING * eps
+        R = R * scale[..., None, :]
     else:
-        status = flag(~jnp.isfinite(factor).all((-2, -1)), Status.NONFINITE)
-        factor = jnp.pad(
-            route.widen(factor), [*[(0, 0)] * (ndim + 1), (0, max(0, n - factor.shape[-1]))]
-        )
-        lower = hermitian(jnp.linalg.qr(hermitian(finite(factor)), mode="r"))
-        lower *= jnp.sign(real_diagonal(lower))[..., None, :]
-        definite = real_diagonal(lower) > (
-            0 if matrix is not None else ROUNDING * eps * length(factor)
-        )
-    status = jnp.where(status > 0, status, flag(~definite.all(-1), Status.INVALID_COVARIANCE))
-    inverse = solve_lower(_or_identity(status, lower, lower.dtype), jnp.eye(n, dtype=lower.dtype))
-    inverse = jnp.broadcast_to(inverse.astype(expected.dtype), expected.shape)
-    return Whitening(inverse, jnp.broadcast_to(status, expected.shape[:-2]))
+        status = flag(~xp.isfinite(factor).all((-2, -1)), Status.NONFINITE)
+        factor = finite(route.widen(factor))
+        R = linalg.qr(hermitian(factor))[1]
+        definite = real_diagonal(R) > (0 if matrix is not None else ROUNDING * eps * length(factor))
+    status = xp.where(status > 0, status, flag(~definite.all(-1), Status.INVALID_COVARIANCE))
+    inverse = hermitian(linalg.upper_inverse(_or_identity(status, R))).astype(expected.dtype)
+    return Whitening(
+        xp.broadcast_to(inverse, expected.shape), xp.broadcast_to(status, expected.shape[:-2])
+    )
 
 
 def _definite_shapes(operands: tuple[Any, Any], ndim: int) -> Any:
@@ -129,51 +129,51 @@ def semidefinite_root(matrix: Array) -> Semidefinite:
 
 
 def _semidefinite(matrix: Array, ndim: int, route: Route) -> Semidefinite:
-    p, eps = matrix.shape[-1], float(jnp.finfo(matrix.dtype).eps)
+    xp, p, eps = namespace(matrix), matrix.shape[-1], float(np.finfo(matrix.dtype).eps)
     scaled, scale, status = _unit_diagonal(matrix, route)
-    # A zero on the diagonal splits off exactly, and need not spoil the Cholesky factorisation.
+    # A zero on the diagonal splits off exactly, and need not fail the Cholesky factorisation.
     zero = real_diagonal(scaled) == 0
-    outside = zero[..., None] | zero[..., None, :]
-    scaled += as_diagonal(zero.astype(scaled.dtype))
-    identity = jnp.broadcast_to(jnp.eye(p, dtype=scaled.dtype), scaled.shape)
-    lower = lax.linalg.cholesky(scaled, symmetrize_input=False)
-    inverse = solve_lower(lower, identity)
+    outside, apart = zero[..., None] | zero[..., None, :], as_diagonal(zero.astype(scaled.dtype))
+    R = linalg.cholesky(scaled + apart)
+    inverse = linalg.upper_inverse(R)
     regular = abs2(inverse).sum((-2, -1)) < p * eps**-0.5
-    by_cholesky = lower, inverse, hermitian(inverse) / scale[..., None], zero, regular
+    by_cholesky = hermitian(R), hermitian(inverse), inverse / scale[..., None], zero, regular
 
-    def by_eigenvalues() -> tuple[Array, ...]:
-        # The diagonal of 2p puts the split-off coordinates last, apart from the others.
-        values, V = jnp.linalg.eigh(scaled + as_diagonal(zero * 2.0 * p), symmetrize_input=False)
-        split = jnp.arange(p) >= p - zero.sum(-1, keepdims=True)
-        largest = jnp.where(split, 1, values).max(-1, keepdims=True)
+    def by_eigenvalues() -> Any:
+        # A diagonal of 2p puts the split-off coordinates above all the others.
+        shifted = scaled + 2 * p * apart
+        values, V = linalg.svd(shifted)
+        # The singular values are the eigenvalues, but for the sign that these quotients show.
+        quotients, split = inner(V.mT, (shifted @ V).mT), values > 1.5 * p
+        values = xp.where(quotients > values / 2, values, -values)
+        largest = xp.where(split, 1, values).max(-1, keepdims=True)
         null = split | (values <= ROUNDING * eps * largest)
-        root = jnp.sqrt(jnp.maximum(values, 0))
+        root = xp.sqrt(xp.maximum(values, 0))
+
+        V = xp.where(zero[..., None] == split[..., None, :], V, 0)
 
         def with_values(values: Array) -> Array:
             return (V * values[..., None, :]) @ hermitian(V)
 
-        V = jnp.where(zero[..., None] == split[..., None, :], V, 0)
-        basis = V / scale[..., None]
-        order = jnp.argsort(~null, axis=-1)
-        basis, null = (
-            jnp.take_along_axis(basis, order[..., None, :], -1),
-            jnp.take_along_axis(null, order, -1),
-        )
-        sizes = jnp.take_along_axis(root, order, -1)
-        basis = jnp.where(null[..., None, :], jnp.linalg.qr(basis)[0], basis / sizes[..., None, :])
-        whitener = with_values(jnp.where(values > eps**0.5, 1 / root, 0))
+        order = xp.argsort(~null, axis=-1, stable=True)
+        basis = xp.take_along_axis(V / scale[..., None], order[..., None, :], -1)
+        null, sizes = (xp.take_along_axis(a, order, -1) for a in (null, root))
+        basis = xp.where(null[..., None, :], linalg.qr(basis)[0], basis / sizes[..., None, :])
+        whitener = with_values(xp.where(values > eps**0.5, 1 / root, 0))
         valid = (values >= -ROUNDING * p * eps * largest).all(-1)
         results = with_values(root), whitener, basis, null, valid
-        return jax.tree.map(lambda a, b: jnp.where(regular.T, a.T, b.T).T, by_cholesky, results)
+        return jax.tree.map(lambda a, b: xp.where(trailing(regular, a), a, b), by_cholesky, results)
 
-    root, whitener, basis, null, valid = lax.cond(
-        regular.all(), lambda: by_cholesky, by_eigenvalues
+    root, whitener, basis, null, valid = branch(regular.all(), lambda: by_cholesky, by_eigenvalues)
+    status = xp.where(status > 0, status, flag(~valid, Status.INVALID_COVARIANCE))
+    root = xp.where(outside, 0, root) * scale[..., None]
+    whitener = xp.where(outside, 0, whitener) / scale[..., None, :]
+    root, whitener, basis = (
+        _or_identity(status, a).astype(matrix.dtype) for a in (root, whitener, basis)
     )
-    status = jnp.where(status > 0, status, flag(~valid, Status.INVALID_COVARIANCE))
-    root = jnp.where(outside, 0, root) * scale[..., None]
-    whitener = jnp.where(outside, 0, whitener) / scale[..., None, :]
-    matrices = [_or_identity(status, a, matrix.dtype) for a in (root, whitener, basis)]
-    return Semidefinite(*matrices, null & (status == Status.OK)[..., None], status)  # type: ignore[call-arg]
+    return Semidefinite(
+        root, whitener, basis, null & (status == Status.OK.value)[..., None], status
+    )
 
 
 def _semidefinite_shapes(matrix: Any, ndim: int) -> Any:
@@ -183,5 +183,5 @@ def _semidefinite_shapes(matrix: Any, ndim: int) -> Any:
     return Semidefinite(square, square, square, null, status)
 
 
-_whitening = BatchedPrimitive("jaxest_cholesky", _definite, _definite_shapes, _definite_tangents)
+_whitening = BatchedPrimitive("jaxest_whitening", _definite, _definite_shapes, _definite_tangents)
 _semidefinite_root = BatchedPrimitive("jaxest_root", _semidefinite, _semidefinite_shapes)

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxest.core.arrays import trailing
 from jaxest.core.compress import compress
 from jaxest.core.route import CPU
-from jaxest.core.sums import trailing
 from jaxest.core.types import Rows
 
 Places = tuple[Array, Array]  # per tile: its first sorted row, and its group's rows from there
@@ -57,11 +57,12 @@ def compress_segments(
         (left,) = jnp.nonzero(merging, size=most, fill_value=tiles)
         index = left[:, None] + step * jnp.arange(width)
         inside = index < (first + counts)[group].at[left].get(mode="clip")[:, None]
-        X, y, *_, status = jax.tree.map(
+        parts = jax.tree.map(
             lambda x: jnp.where(trailing(inside, x[None]), x.at[index].get(mode="clip"), 0),
             triangles,
         )
-        new = compress(Rows(X.reshape(most, -1, p), y.reshape(most, -1), status=status.max(1)))
+        X, y = parts.X.reshape(most, -1, p), parts.y.reshape(most, -1)
+        new = compress(Rows(X, y, status=parts.status.max(1)))
         return jax.tree.map(lambda x, new: x.at[left].set(new, mode="drop"), triangles, new)
 
     step = 1

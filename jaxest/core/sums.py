@@ -1,8 +1,6 @@
 """Sums over rows that read their input once."""
 
-import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,23 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest.core.arrays import abs2, conj, total
+
 # Like terms, such as an intercept's, round alike, so a sum's error grows in step with its length.
 SHORT = 512  # rows that are summed in one sequence
 BLOCK = 256  # more go in blocks of at most this many
+UNROLLED = 20  # terms of a short sum that are written out
 FEW = 8  # blocks whose sums are added up without a reduction
 
 
-def abs2(x: Array) -> Array:
-    return jnp.real(x) ** 2 + jnp.imag(x) ** 2 if jnp.iscomplexobj(x) else x * x
-
-
-def total(terms: Iterable[Array]) -> Array:
-    return functools.reduce(operator.add, terms)
-
-
-def trailing(value: Array, like: Array) -> Array:
-    """`value` with axes of length 1 appended, to line up with the leading axes of `like`."""
-    return lax.expand_dims(value, range(value.ndim, like.ndim))
+def column_sum(a: Array) -> Array:
+    """The sum over the first axis. Written out, it fuses and vectorises where a reduction won't."""
+    return total(list(a)) if len(a) <= UNROLLED else a.sum(0)
 
 
 def _sum_together(terms: Sequence[Array]) -> list[Array]:
@@ -76,9 +69,20 @@ def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> l
     return list(map(lax.add, sums, part(n - rest, 1, rest))) if rest else sums
 
 
-@jax.custom_jvp
 def length(x: Array) -> Array:
     """The 2-norm over the last axis, safe from overflow and underflow, with derivative 0 at 0."""
+    if isinstance(x, jax.Array):
+        return _traced_length(x)
+    # NumPy sums a long axis in pairs, but is slow to sum a short one.
+    squares = abs2(x).sum(-1) if x.shape[-1] > 64 else np.einsum("...i,...i", conj(x), x).real
+    size, info = np.asarray(np.sqrt(squares)), np.finfo(x.dtype)
+    if (outside := np.isinf(squares) | (squares < info.tiny / info.eps**2)).any():
+        size[outside] = np.hypot.reduce(abs(x[outside]), axis=-1, initial=0)
+    return size
+
+
+@jax.custom_jvp
+def _traced_length(x: Array) -> Array:
     info = jnp.finfo(x.dtype)
     stretch = 2.0 ** (info.maxexp * 5 // 8)
 
@@ -95,17 +99,9 @@ def length(x: Array) -> Array:
     return jnp.where(large, root * stretch, jnp.where(small, root / stretch, root))
 
 
-@length.defjvp
+@_traced_length.defjvp
 def _length_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     size = length(x)
     direction = x / jnp.where(size > 0, size, 1)[..., None].astype(x.dtype)
     return size, jnp.real(jnp.conj(direction) * dx).sum(-1)
-
-
-def long_length(values: Callable[[], Array]) -> Array:
-    """`length(values())` for a chunk of long rows: a vectorised sum, unless it left the range."""
-    squares = abs2(values()).sum(-1)
-    info = jnp.finfo(squares.dtype)
-    outside = jnp.isinf(squares) | (squares < info.tiny / info.eps**2)
-    return lax.cond(outside.any(), lambda: length(values()), lambda: jnp.sqrt(squares))

@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.core.small import column_sum
-from jaxest.core.sums import abs2
+from jaxest.core.arrays import abs2
+from jaxest.core.sums import column_sum
 
 RUN = 32  # items that one scan absorbs in sequence
 

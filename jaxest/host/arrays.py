@@ -78,6 +78,19 @@ def refuse_hidden_mask(name: str, found: bool) -> None:
         )
 
 
+def _native_dtype(dtype: np.dtype) -> np.dtype:
+    extended = {"g": np.dtype(np.float64), "G": np.dtype(np.complex128)}
+    return extended.get(dtype.char, dtype.newbyteorder("="))
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    """In the machine's byte order, and no wider than double precision."""
+    dtype = array.dtype
+    return (
+        array if dtype.isnative and dtype.char not in "gG" else array.astype(_native_dtype(dtype))
+    )
+
+
 def for_device(array: Any) -> np.ndarray:
     """The array in a dtype that JAX takes, as a fresh view: JAX remembers arrays that it rounded.
 
@@ -85,8 +98,7 @@ def for_device(array: Any) -> np.ndarray:
     makes that up to five times as fast.
     """
     array = np.asarray(array)
-    extended = {"g": np.dtype(np.float64), "G": np.dtype(np.complex128)}
-    dtype = extended.get(array.dtype.char, array.dtype.newbyteorder("="))
+    dtype = _native_dtype(array.dtype)
     transposed = array.ndim > 0 and array.strides[-1] != array.itemsize  # JAX transposes faster
     if (
         array.nbytes < (FRESH if transposed else LARGE)

@@ -14,8 +14,8 @@ from jaxest.core.batches import batch_shape, staggered
 from jaxest.core.route import CPU
 from jaxest.host.stored import Stored
 
-CPU_CHUNK_BYTES = CPU.chunk_bytes  # such copies stay in the cache, and reuse their memory
-ACCELERATOR_CHUNK_BYTES = 256 << 20
+CHUNK_BYTES = 256 << 20  # of arrays that are read where they lie: a fraction of a second's work
+COPY_BYTES = 4 * CPU.chunk_bytes  # of those that are copied, and of temporaries
 BLOCK_BYTES = 64 << 20  # read from storage at a time
 IN_FLIGHT = 1  # chunks on the device while the next one is copied
 PATIENCE = 2.0  # seconds before a progress bar appears
@@ -24,19 +24,26 @@ Call = Callable[[list[np.ndarray], int], Any]  # from the arrays and their numbe
 Window = tuple[slice, ...]
 
 
-def in_chunks(call: Call, leaves: list[Any], ndim: int, work: int, progress: bool = True) -> Any:
-    """`work` is the number of elements that one problem needs beyond its own arrays."""
+def in_chunks(
+    call: Call, leaves: list[Any], ndim: int, work: int, equal: bool = False, progress: bool = True
+) -> Any:
+    """`work` is the number of elements that one problem needs beyond its own arrays.
+
+    `equal` chunks all have one of a few shapes, so that they share their compiled code.
+    """
     batch = batch_shape(leaves, ndim)
-    if math.prod(batch) <= 1:
-        return jax.tree.map(np.array, call(list(map(np.asarray, leaves)), ndim))
-    if any(isinstance(leaf, Stored) for leaf in leaves):
-        return _from_storage(call, leaves, batch, work)
+    if math.prod(batch) > 1 and any(isinstance(leaf, Stored) for leaf in leaves):
+        return _from_storage(call, leaves, batch, work, equal)
+    room = 1 if math.prod(batch) <= 1 else _room(leaves, batch, work, equal)
+    if math.prod(batch) <= (1 if equal else room):
+        leaves = list(map(np.asarray, leaves))
+        return jax.tree.map(lambda result: _own(result, leaves), call(leaves, ndim))
     leaves, merged = _merge_axes(leaves, batch)
-    shape = _chunk_shape(leaves, merged, work)
+    shape = _chunk_shape(merged, room, equal)
 
     def chunk(leaf: np.ndarray, window: Window) -> np.ndarray:
         part = _select(leaf, window)
-        for axis, size in enumerate(shape):
+        for axis, size in enumerate(shape if equal else ()):
             if leaf.shape[axis] > 1 and part.shape[axis] < size:
                 part = part.take(np.arange(size), axis, mode="wrap")
         return part
@@ -48,7 +55,18 @@ def in_chunks(call: Call, leaves: list[Any], ndim: int, work: int, progress: boo
     return jax.tree.map(lambda result: _unmerge(result, merged, batch), results)
 
 
-def _from_storage(call: Call, leaves: list[Any], batch: tuple[int, ...], work: int) -> Any:
+def _own(result: Any, inputs: list[np.ndarray]) -> np.ndarray:
+    """The result as a writable array that does not change when an input does."""
+    if type(result) is not np.ndarray or not result.flags.writeable:
+        return np.array(result)
+    if result.flags.owndata:
+        return result.copy() if any(result is array for array in inputs) else result
+    return result.copy() if any(np.may_share_memory(result, a) for a in inputs) else result
+
+
+def _from_storage(
+    call: Call, leaves: list[Any], batch: tuple[int, ...], work: int, equal: bool
+) -> Any:
     """Read blocks that are whole stored pieces, so that each piece is decoded once."""
     ndim = len(batch)
     leaves = [np.asarray(leaf) if math.prod(leaf.shape[:ndim]) == 1 else leaf for leaf in leaves]
@@ -64,7 +82,7 @@ def _from_storage(call: Call, leaves: list[Any], batch: tuple[int, ...], work: i
 
     def solve(window: Window) -> Any:
         return in_chunks(
-            call, [_select(leaf, window) for leaf in leaves], ndim, work, progress=False
+            call, [_select(leaf, window) for leaf in leaves], ndim, work, equal, progress=False
         )
 
     return _joined(solve, batch, tuple(shape.tolist()), progress=True)
@@ -167,22 +185,29 @@ def _unmerge(result: np.ndarray, merged: tuple[int, ...], batch: tuple[int, ...]
     return result.reshape(*shape, *result.shape[len(merged) :])
 
 
-def _chunk_shape(leaves: list[np.ndarray], batch: tuple[int, ...], work: int) -> tuple[int, ...]:
-    """One of a few sizes, so that neighbouring batch sizes share their compiled code."""
+def _room(leaves: list[np.ndarray], batch: tuple[int, ...], work: int, copied: bool) -> int:
+    """How many problems make a chunk."""
     total = math.prod(batch)
-    shared = sum(leaf.nbytes for leaf in leaves if math.prod(leaf.shape[: len(batch)]) == 1)
-    each = (sum(leaf.nbytes for leaf in leaves) - shared) // total + 8 * work + 1
-    budget = CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_BYTES
+    own = [leaf for leaf in leaves if math.prod(leaf.shape[: len(batch)]) > 1]
+    shared = sum(leaf.nbytes for leaf in leaves) - sum(leaf.nbytes for leaf in own)
+    each = sum(leaf.nbytes for leaf in own) // total + 8 * work + 1
+    converted = any(not leaf.dtype.isnative or leaf.dtype.char not in "?bfdFD" for leaf in own)
+    budget = min(COPY_BYTES, CHUNK_BYTES) if copied or converted or work else CHUNK_BYTES
+    budget = CHUNK_BYTES if copied and jax.default_backend() != "cpu" else budget
     # Every chunk factors what is shared again, so a chunk is large beside that.
-    least = max(budget // 8, min(64 * shared, 256 << 20), each) // each
-    # The last chunk is padded, which wastes little once there are several.
-    room = _power_of_two(max(least, min(total // 4, budget // each)))
-    shape = []
+    least = max(budget // 32, min(64 * shared, 256 << 20), each) // each
+    # The last of equal chunks is padded, which wastes little once there are several.
+    return max(least, min(total // 4 if copied else total, budget // each))
+
+
+def _chunk_shape(batch: tuple[int, ...], room: int, equal: bool) -> tuple[int, ...]:
+    shape, room = [], _power_of_two(room) if equal else room
     for size in reversed(batch):
         # A chunk of length 1 could not show which results are shared along its axis.
-        shape.append(1 if size == 1 else max(2, min(_power_of_two(2 * size - 1), room)))
+        whole = _power_of_two(2 * size - 1) if equal else size
+        shape.append(1 if size == 1 else max(2, min(whole, room)))
         room = max(1, room // shape[-1])
-    return (*shape[:0:-1], staggered(shape[0]))
+    return (*shape[:0:-1], staggered(shape[0]) if equal else shape[0])
 
 
 def _power_of_two(at_most: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxest.core.primitive import library_settings
 from jaxest.host import devices
-from jaxest.host.arrays import for_device, is_dask, refuse_hidden_mask
+from jaxest.host.arrays import for_device, is_dask, native, refuse_hidden_mask
 from jaxest.host.chunks import in_chunks
 from jaxest.host.stored import Stored
 
@@ -29,20 +29,26 @@ class Job:
 
 
 def run(
-    function: Callable[..., Any], operands: Any, ndims: Any, *static: Any, work: int = 0
+    function: Callable[..., Any],
+    operands: Any,
+    ndims: Any,
+    *static: Any,
+    work: int = 0,
+    traced: bool = False,
 ) -> Any:
     """Call `function(*operands, *static)`, which treats each problem on its own.
 
     `ndims` is a prefix tree of the operands, with the number of batch axes of each part; the
     function sees them aligned. `work` is the elements that a problem needs beyond its own arrays.
+    NumPy arrays reach the function as they are, unless it can only be `traced` by JAX.
     """
     job, leaves, counts = _flatten(function, operands, ndims, static)
     if any(isinstance(leaf, jax.Array) for leaf in leaves):
         return _compiled(job, counts, devices.layout(leaves, counts), None, *leaves)
     leaves, ndim = _aligned(leaves, counts), max(counts)
     if any(map(is_dask, leaves)):
-        return _lazily(job, leaves, ndim, work)
-    return _on_host(job, leaves, ndim, work)
+        return _lazily(job, leaves, ndim, work, traced)
+    return _on_host(job, leaves, ndim, work, traced)
 
 
 def run_whole(
@@ -97,22 +103,28 @@ def _compiled(
     return job(aligned) if pool is None else job(aligned, pool)
 
 
-def _on_host(job: Job, leaves: list[Any], ndim: int, work: int) -> Any:
-    def call(leaves: list[np.ndarray], ndim: int) -> Any:
+def _on_host(job: Job, leaves: list[Any], ndim: int, work: int, traced: bool) -> Any:
+    def directly(leaves: list[np.ndarray], ndim: int) -> Any:
+        with np.errstate(all="ignore"):  # a status reports what matters
+            return job.function(*job.tree.unflatten(map(native, leaves)), *job.static)
+
+    def compiled(leaves: list[np.ndarray], ndim: int) -> Any:
         return _compiled(job, (ndim,) * len(leaves), None, None, *map(for_device, leaves))
 
+    if not traced:
+        return in_chunks(directly, leaves, ndim, work)
     # The evaluation context computes NumPy results even inside a caller's jit.
     with jax.enable_x64(True), jax.core.eval_context():
-        return in_chunks(call, leaves, ndim, work)
+        return in_chunks(compiled, leaves, ndim, work, equal=True)
 
 
-def _lazily(job: Job, leaves: list[Any], ndim: int, work: int) -> Any:
+def _lazily(job: Job, leaves: list[Any], ndim: int, work: int, traced: bool) -> Any:
     """One Dask task per block of problems."""
     import dask.array
 
     def one_problem(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
-            (1,) * ndim + leaf.shape[ndim:], for_device(np.empty(0, leaf.dtype)).dtype
+            (1,) * ndim + leaf.shape[ndim:], native(np.empty(0, leaf.dtype)).dtype
         )
 
     with jax.enable_x64(True):
@@ -127,7 +139,7 @@ def _lazily(job: Job, leaves: list[Any], ndim: int, work: int) -> Any:
         return leaf.rechunk(("auto",) * ndim + (-1,) * (leaf.ndim - ndim)) if split else leaf
 
     lazy = dask.array.apply_gufunc(
-        functools.partial(_block, job, ndim, work),
+        functools.partial(_block, job, ndim, work, traced),
         f"{signature(leaves)}->{signature(results)}",
         *map(whole_problems, leaves),
         meta=tuple(np.empty(0, x.dtype) for x in results)
@@ -139,11 +151,11 @@ def _lazily(job: Job, leaves: list[Any], ndim: int, work: int) -> Any:
     return jax.tree.unflatten(tree, lazy if len(results) > 1 else [lazy])
 
 
-def _block(job: Job, ndim: int, work: int, *leaves: np.ndarray) -> Any:
+def _block(job: Job, ndim: int, work: int, traced: bool, *leaves: np.ndarray) -> Any:
     refuse_hidden_mask("A Dask array", any(map(np.ma.is_masked, leaves)))
     batch = np.broadcast_shapes(*(leaf.shape[:ndim] for leaf in leaves))
     results = [
         np.broadcast_to(x, batch + x.shape[ndim:])
-        for x in jax.tree.leaves(_on_host(job, list(leaves), ndim, work))
+        for x in jax.tree.leaves(_on_host(job, list(leaves), ndim, work, traced))
     ]
     return tuple(results) if len(results) > 1 else results[0]

@@ -1,4 +1,4 @@
-"""The members of a `Fit` that are computed when read, as pure JAX functions.
+"""The members of a `Fit` that are computed when read, for NumPy and JAX arrays alike.
 
 They work on finite stand-ins and put NaN in last. Otherwise a failed problem would leak NaN into
 the gradient of whatever it shares with the others.
@@ -8,71 +8,101 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxest.core.dense import finite, hermitian, hermitian_part, inner
+from jaxest.core.arrays import (
+    constant,
+    finite,
+    hermitian,
+    hermitian_part,
+    inner,
+    is_complex,
+    namespace,
+    or_nan,
+)
 from jaxest.core.product import matmul, matvec
 from jaxest.core.solve import solve
-from jaxest.core.sums import length, trailing
+from jaxest.core.sums import length
 from jaxest.core.types import Rows
-from jaxest.inference.uncertainty import Factored
+from jaxest.inference.uncertainty import Factored, Uncertainty
 from jaxest.status import has_estimate
 
 if TYPE_CHECKING:
     from jaxest.fit import Fit
 
+# Rounding moves an estimate by less than this many times `rounding`, in its errors at unit noise.
+ROUNDING = 2
 
-def _or_nan(value: Array, valid: Array) -> Array:
-    return jnp.where(trailing(valid, value), value, jnp.nan)
+
+def _dof(fit: "Fit") -> Array:
+    return (fit._nobs - fit._rank).astype(fit.rss.dtype)
+
+
+def _errors(fit: "Fit") -> Uncertainty:
+    return fit._uncertainty if fit._sandwich is None else fit._sandwich
 
 
 def scale(fit: "Fit") -> Array:
-    live = has_estimate(fit.status)
-    if fit._residual_norm is None:
-        return _or_nan(jnp.ones_like(fit.rss) if fit._scale is None else fit._scale, live)
-    return _or_nan(fit.rss / jnp.maximum(fit.dof, 1), live & (fit.dof > 0))
+    xp, live = namespace(fit.rss), has_estimate(fit.status)
+    if not fit._scale_is_estimated:
+        return or_nan(xp.ones_like(fit.rss) if fit._scale is None else fit._scale, live)
+    return or_nan(fit.rss / xp.maximum(_dof(fit), 1), live & (_dof(fit) > 0))
+
+
+def explained(fit: "Fit") -> Array:
+    assert fit._spread is not None
+    xp, known = namespace(fit.rss), has_estimate(fit.status) & (fit._spread > 0)
+    ratio = xp.where(known, fit._residual_norm, 0) / xp.where(known, fit._spread, 1)
+    return or_nan(1 - ratio**2, known)
 
 
 def noise_level(fit: "Fit") -> tuple[Array, Array]:
     """The standard deviation that multiplies the uncertainty, and where it is known."""
-    level, known = jnp.ones_like(fit.rss), has_estimate(fit.status)
-    if fit._robust:  # the sandwich has the residuals in it already
-        return level, known & (fit.dof > 0) & ~jnp.isnan(fit._uncertainty.factor[..., 0, 0])  # type: ignore[attr-defined]
-    if fit._residual_norm is not None:
-        known &= fit.dof > 0
-        dof = jnp.maximum(fit.dof, 1).astype(level.dtype)
-        return jnp.where(known, fit._residual_norm, 1) / jnp.sqrt(dof), known
+    xp, known = namespace(fit.rss), has_estimate(fit.status)
+    level = xp.ones_like(fit.rss)
+    if isinstance(fit._sandwich, Factored):  # which has the residuals in it already
+        return level, known & (_dof(fit) > 0) & ~xp.isnan(fit._sandwich.factor[..., 0, 0])
+    if fit._scale_is_estimated:
+        known = known & (_dof(fit) > 0)
+        return xp.where(known, fit._residual_norm, 1) / xp.sqrt(xp.maximum(_dof(fit), 1)), known
     for variance in (fit._scale, fit._variance):
         if variance is not None:
-            root = jnp.sqrt(jnp.where(known & (variance > 0), variance, 1))
-            level *= jnp.where(variance == 0, 0, root)
+            root = xp.sqrt(xp.where(known & (variance > 0), variance, 1))
+            level = level * xp.where(variance == 0, 0, root)
     return level, known
 
 
 def _mark(fit: "Fit", rows: Array | None, value: Array, known: Array) -> Array:
-    undetermined = fit._uncertainty.undetermined(rows) & has_estimate(fit.status)[..., None]
-    return jnp.where(undetermined, jnp.inf, _or_nan(value, known))
+    undetermined = _errors(fit).undetermined(rows) & has_estimate(fit.status)[..., None]
+    return namespace(value).where(undetermined, np.inf, or_nan(value, known))
 
 
-def _finite_rows(fit: "Fit", rows: Array | None) -> tuple[Array | None, Array | bool]:
+def _finite_rows(fit: "Fit", rows: Array) -> tuple[Array, Array]:
+    xp = namespace(fit.coef)
+    return xp.asarray(finite(rows), xp.result_type(rows, fit.coef)), xp.isfinite(rows).all(-1)
+
+
+def _level_at(fit: "Fit", rows: Array | None) -> tuple[Array, Array | None, Array]:
+    """The noise level, finite rows, and where the errors at those rows are known."""
+    level, known = noise_level(fit)
     if rows is None:
-        return None, True
-    return finite(rows).astype(jnp.result_type(rows, fit.coef)), jnp.isfinite(rows).all(-1)
+        return level[..., None], None, known
+    rows, valid = _finite_rows(fit, rows)
+    return level[..., None], rows, known[..., None] & valid
 
 
 def standard_errors(fit: "Fit", rows: Array | None = None) -> Array:
-    (level, known), (rows, valid) = noise_level(fit), _finite_rows(fit, rows)
-    value = level[..., None] * fit._uncertainty.sd(rows)
-    return _mark(fit, rows, value, known[..., None] & valid)
+    level, rows, known = _level_at(fit, rows)
+    return _mark(fit, rows, level * _errors(fit).sd(rows), known)
 
 
 def variances(fit: "Fit", rows: Array | None = None) -> Array:
-    (level, known), (rows, valid) = noise_level(fit), _finite_rows(fit, rows)
-    value = (level[..., None] * fit._uncertainty.sizes(rows)) ** 2
-    if (drift := fit._uncertainty.drift(rows, diagonal=True)) is not None:
-        value += level[..., None] * (level[..., None] * drift)
-    return _mark(fit, rows, value, known[..., None] & valid)
+    level, rows, known = _level_at(fit, rows)
+    value = (level * _errors(fit).sizes(rows)) ** 2
+    if (tangent := _errors(fit).cov_tangent(rows, diagonal=True)) is not None:
+        value = value + level * (level * tangent)
+    return _mark(fit, rows, value, known)
 
 
 def mean_squared_error(fit: "Fit") -> Array:
@@ -80,66 +110,85 @@ def mean_squared_error(fit: "Fit") -> Array:
 
 
 def covariance(fit: "Fit") -> Array:
-    level, known = noise_level(fit)
+    xp, (level, known) = namespace(fit.rss), noise_level(fit)
     level = level[..., None, None]
-    root = level * fit._uncertainty.root(None)
+    root = level * _errors(fit).root(None)
     value = matmul(root, hermitian(root))
-    if (drift := fit._uncertainty.drift(None, diagonal=False)) is not None:
-        value += level * (level * drift)
-    value = _or_nan(hermitian_part(value), known)
-    undetermined = fit._uncertainty.undetermined(None) & has_estimate(fit.status)[..., None]
-    return jnp.where(undetermined[..., None] & jnp.eye(value.shape[-1], dtype=bool), jnp.inf, value)
+    if (tangent := _errors(fit).cov_tangent(None, diagonal=False)) is not None:
+        value = value + level * (level * tangent)
+    value = or_nan(hermitian_part(value), known)
+    undetermined = _errors(fit).undetermined(None) & has_estimate(fit.status)[..., None]
+    return xp.where(undetermined[..., None] & xp.eye(value.shape[-1], dtype=bool), np.inf, value)
 
 
 def predict(fit: "Fit", rows: Array) -> Array:
-    clean, valid = _finite_rows(fit, rows)
-    assert clean is not None
-    return _or_nan(matvec(clean, finite(fit.coef)), has_estimate(fit.status)[..., None] & valid)
+    rows, valid = _finite_rows(fit, rows)
+    return or_nan(matvec(rows, finite(fit.coef)), has_estimate(fit.status)[..., None] & valid)
 
 
-def _ratio(top: Array, bottom: Array) -> Array:
-    """top / bottom, with derivative zero where the result is not an ordinary number."""
-    ordinary = jnp.isfinite(top) & jnp.isfinite(bottom) & (bottom > 0)
-    exception = lax.stop_gradient(top / bottom)
-    return jnp.where(
-        ordinary, jnp.where(ordinary, top, 0) / jnp.where(ordinary, bottom, 1), exception
-    )
+def _rounding_bound(fit: "Fit", rows: Array | None) -> Array:
+    """How far from zero rounding alone can put the estimate at each row."""
+    return constant(ROUNDING * fit._rounding[..., None] * fit._uncertainty.sizes(rows))
+
+
+def _statistic(top: Array, bottom: Array, negligible: Array) -> Array:
+    """top / bottom, or 0 for a negligible top. Only an ordinary ratio has a derivative."""
+    xp = namespace(top)
+    top = xp.where(negligible, top - constant(top), top)
+    ordinary = xp.isfinite(top) & xp.isfinite(bottom) & (bottom > 0)
+    exception = constant(xp.where(negligible & (bottom == 0), 0, top / bottom))
+    return xp.where(ordinary, xp.where(ordinary, top, 0) / xp.where(ordinary, bottom, 1), exception)
 
 
 def contrast(fit: "Fit", rows: Array) -> tuple[Array, Array, Array]:
     estimate, stderr = predict(fit, rows), standard_errors(fit, rows)
-    return estimate, stderr, _ratio(estimate, stderr)
+    negligible = abs(estimate) <= _rounding_bound(fit, _finite_rows(fit, rows)[0])
+    return estimate, stderr, _statistic(estimate, stderr, negligible)
+
+
+def _wald(errors: Uncertainty, rows: Array, estimates: Array) -> tuple[Array, Array]:
+    """The norm of the estimates once their errors are whitened, and how many are independent."""
+    # As a design, the root's transpose has the covariance that inverts the estimates'.
+    xp, design = namespace(estimates), hermitian(errors.root(rows))
+    zeros = xp.zeros(design.shape[:-1], design.dtype)
+    inverse, _ = solve(Rows(design, zeros), wanted=("factor", "rank"))
+    factor = Factored(inverse.factor, inverse.rank, None).root(None)
+    standardised = matvec(hermitian(factor), estimates)
+    size = length(standardised)
+    if (tangent := errors.cov_tangent(rows, diagonal=False)) is not None:
+        direction = matvec(factor, standardised) / xp.where(size > 0, size, 1)[..., None]
+        size = size / xp.sqrt(1 + inner(direction, matvec(tangent, direction)))
+    return size, inverse.rank
 
 
 def joint_statistic(fit: "Fit", rows: Array) -> tuple[Array, Array]:
     """The root of the F statistic of rows @ β = 0, and the number of independent rows."""
-    (level, known), (clean, valid) = noise_level(fit), _finite_rows(fit, rows)
-    assert clean is not None
-    # As a design, the root's transpose has the covariance that inverts the estimates'.
-    design = hermitian(fit._uncertainty.root(clean))
-    inverse, _ = solve(Rows(design, jnp.zeros(design.shape[:-1], design.dtype)))
-    factor = Factored(inverse.factor, inverse.rank, None).root(None)
-    standardised = matvec(hermitian(factor), matvec(clean, finite(fit.coef)))
-    size = length(standardised)
-    if (drift := fit._uncertainty.drift(clean, diagonal=False)) is not None:
-        direction = matvec(factor, standardised) / jnp.where(size > 0, size, 1)[..., None]
-        size /= jnp.sqrt(1 + inner(direction, matvec(drift, direction)))
-    known = known & jnp.all(valid, -1) & ~fit._uncertainty.undetermined(clean).any(-1)
-    root = _ratio(size, level * jnp.sqrt(inverse.rank.astype(size.dtype)))
-    return _or_nan(root, known), jnp.broadcast_to(inverse.rank, root.shape)
+    (level, known), (rows, valid) = noise_level(fit), _finite_rows(fit, rows)
+    xp, estimates = namespace(fit.rss), matvec(rows, finite(fit.coef))
+    size, count = _wald(_errors(fit), rows, estimates)
+    plain, independent = (
+        (size, count) if fit._sandwich is None else _wald(fit._uncertainty, rows, estimates)
+    )
+    known = known & valid.all(-1) & ~_errors(fit).undetermined(rows).any(-1)
+    negligible = (plain <= ROUNDING * fit._rounding) & (independent > 0)
+    root = _statistic(size, level * xp.sqrt(count.astype(size.dtype)), negligible)
+    return or_nan(root, known), xp.broadcast_to(count, root.shape)
 
 
 def draws(fit: "Fit", normal: Array) -> Array:
     level, known = noise_level(fit)
     value = finite(fit.coef) + level[..., None] * fit._uncertainty.draw(normal)
-    return _or_nan(value, known[..., None] & ~fit._uncertainty.undetermined(None))
+    return or_nan(value, known[..., None] & ~fit._uncertainty.undetermined(None))
 
 
 def interval(fit: "Fit", t: Array) -> Array:
-    half = t.astype(fit.rss.dtype) * standard_errors(fit)
-    if jnp.iscomplexobj(fit.coef):  # each part has half the variance
-        half = lax.complex(half * 0.5**0.5, half * 0.5**0.5)
-    return jnp.stack([fit.coef - half, fit.coef + half], axis=-1)
+    """It reaches at least as far as rounding does, so that it agrees with the test."""
+    xp, half = namespace(fit.rss), t.astype(fit.rss.dtype) * standard_errors(fit)
+    # Each part of a complex estimate has half the variance.
+    half = xp.maximum(half * 0.5**0.5 if is_complex(fit.coef) else half, _rounding_bound(fit, None))
+    if is_complex(fit.coef):  # multiplying by 1 + 1j would turn inf into NaN
+        half = half.repeat(2, -1).view(fit.coef.dtype) if xp is np else jax.lax.complex(half, half)
+    return xp.stack([fit.coef - half, fit.coef + half], axis=-1)
 
 
 def by_group(
@@ -147,4 +196,4 @@ def by_group(
 ) -> Array:
     """`member` at each row, from the problem at its index, or NaN where that is −1."""
     each = jax.tree.map(lambda x: x if len(x) == 1 else x[index], fit)
-    return jnp.where(index < 0, jnp.nan, member(each, rows[:, None])[:, 0])
+    return or_nan(member(each, rows[:, None])[:, 0], index >= 0)

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import register_dataclass
 
-from jaxest.core.dense import finite, hermitian, inner, real_diagonal, upper_half
+from jaxest.core.arrays import finite, hermitian, inner, namespace, real_diagonal, upper_half
 from jaxest.core.product import matmul, matvec
+from jaxest.core.solve import pseudo_inverse
 from jaxest.core.sums import length
 
 
@@ -22,7 +24,7 @@ class Uncertainty(ABC):
         """S with SSᴴ = rows C rowsᴴ. Forming C first would square the condition number."""
 
     @abstractmethod
-    def drift(self, rows: Array | None, diagonal: bool) -> Array | None:
+    def cov_tangent(self, rows: Array | None, diagonal: bool) -> Array | None:
         """Zeros that carry whatever derivative of SSᴴ, or of its diagonal, S does not."""
 
     @abstractmethod
@@ -42,11 +44,11 @@ class Uncertainty(ABC):
         return length(self.root(rows))
 
     def sd(self, rows: Array | None) -> Array:
-        sd, drift = self.sizes(rows), self.drift(rows, diagonal=True)
-        if drift is None:
+        sd, cov_tangent = self.sizes(rows), self.cov_tangent(rows, diagonal=True)
+        if cov_tangent is None:
             return sd
         divisor = jnp.where(sd > 0, sd, 1)
-        return sd * jnp.sqrt(1 + drift / divisor / divisor)
+        return sd * jnp.sqrt(1 + cov_tangent / divisor / divisor)
 
 
 @jax.custom_jvp
@@ -60,7 +62,7 @@ def _as_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (root, _), (d_root, d_cov) = primals, tangents
     sizes = length(root)[..., None]
     sizes = jnp.where(sizes > 0, sizes, 1)
-    inverse = jnp.linalg.pinv(root / sizes) / sizes.mT
+    inverse = pseudo_inverse(root / sizes) / sizes.mT
     change = matmul(inverse, matmul(d_cov, hermitian(inverse)))
     return as_root(*primals), d_root + matmul(root, upper_half(change))
 
@@ -70,26 +72,27 @@ def leaves_span(rows: Array | None, null: Array) -> Array:
     if rows is None:
         return (null != 0).any(-1)
     terms = matmul(abs(rows), length(null)[..., None])[..., 0]
-    return length(matmul(rows, null)) > jnp.finfo(null.dtype).eps ** (2 / 3) * terms
+    return length(matmul(rows, null)) > np.finfo(null.dtype).eps ** (2 / 3) * terms
 
 
 @register_dataclass
 @dataclass(frozen=True, eq=False)
 class Factored(Uncertainty):
-    """As `kernels.solve` returns it."""
+    """As `core.solve` returns it."""
 
     factor: Array
     rank: Array
     zeros: Array | None
 
     def columns(self, null: bool) -> Array:
-        beyond = jnp.arange(self.factor.shape[-1]) >= self.rank[..., None, None]
-        return jnp.where(beyond == null, finite(self.factor), 0)
+        xp = namespace(self.factor)
+        beyond = xp.arange(self.factor.shape[-1]) >= self.rank[..., None, None]
+        return xp.where(beyond == null, finite(self.factor), 0)
 
     def root(self, rows: Array | None) -> Array:
         return self.columns(null=False) if rows is None else matmul(rows, self.columns(null=False))
 
-    def drift(self, rows: Array | None, diagonal: bool) -> Array | None:
+    def cov_tangent(self, rows: Array | None, diagonal: bool) -> Array | None:
         if self.zeros is None:
             return None
         if rows is None:

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.dense import finite, with_value
+from jaxest.core.arrays import finite, namespace, with_value
 from jaxest.core.exact import from_words, words_of
-from jaxest.core.types import Rows
+from jaxest.core.types import Reading, Rows
 from jaxest.core.x64 import in_double
 from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, Precision, is_correlated
 from jaxest.host.dispatch import run
@@ -70,31 +69,31 @@ def batch_ndims(problem: Problem) -> Problem:
 
 
 def rows_of(problem: Problem, options: Options) -> Rows:
-    """The problem's rows in the call's precision, with rows that hold NaN masked if so asked."""
-    X, mask, weights = problem.X.astype(options.dtype), problem.where, problem.weights
-    y = jnp.zeros((1,) * (X.ndim - 2) + X.shape[-2:-1]) if problem.y is None else problem.y
-    y = y.astype(options.dtype)
-    if weights is not None:
-        weights = weights.astype(jnp.finfo(options.dtype).dtype)
-    if options.omit_nan:
-        missing: Array = jnp.isnan(y) | jnp.isnan(X).any(-1)
-        if weights is not None:
-            missing |= jnp.isnan(weights)
-        if isinstance(problem.noise, Diagonal):
-            missing |= jnp.isnan(problem.noise.var)
-        mask = ~missing if mask is None else mask & ~missing
-    return Rows(X, y, weights, mask, problem.exact)
+    """The problem's rows in the call's precision."""
+    xp, real = namespace(*problem), np.finfo(options.dtype).dtype
+
+    def cast(array: Any, dtype: np.dtype) -> Any:
+        # The kernel widens single precision as it reads, which saves NumPy a copy.
+        stays = xp is np and array.dtype == (np.complex64 if dtype.kind == "c" else np.float32)
+        return array if stays else xp.asarray(array, dtype)
+
+    X, weights = xp.asarray(problem.X, options.dtype), problem.weights
+    y = xp.zeros((1,) * (X.ndim - 2) + X.shape[-2:-1], real) if problem.y is None else problem.y
+    weights = None if weights is None else cast(weights, real)
+    reading = Reading(options.omit_nan, options.axis if problem.census is None else -1)
+    y, mask = cast(y, options.dtype), problem.where
+    return Rows(X, y, weights, mask, problem.exact, None, problem.constant, reading)
 
 
 def in_precision(covariance: Any, dtype: np.dtype) -> Any:
     """With floating arrays. Single precision stays as it is: it sets what counts as rounding."""
 
     def cast(_: str, array: Array) -> Array:
-        single = array.dtype in (jnp.float32, jnp.complex64)
+        single = array.dtype in (np.float32, np.complex64)
         return (
             array
             if single
-            else array.astype(dtype if jnp.iscomplexobj(array) else jnp.finfo(dtype).dtype)
+            else array.astype(dtype if array.dtype.kind == "c" else np.finfo(dtype).dtype)
         )
 
     return None if covariance is None else map_fields(covariance, cast)
@@ -118,10 +117,16 @@ def batch_of(problem: Problem) -> tuple[int, ...]:
 
 
 def run_problem(
-    function: Callable[..., Any], problem: Problem, options: Options, *static: Any
+    function: Callable[..., Any],
+    problem: Problem,
+    options: Options,
+    *static: Any,
+    traced: bool = False,
 ) -> Any:
     """`function(problem, options, *static)`, on the caller's kind of arrays."""
     n, p = problem.X.shape[-2:]
+    traced = traced or is_wide(n, p, problem.prior) or problem.true_noise is not None
+    traced = traced or isinstance(problem.noise, AR) or isinstance(problem.prior, AR)
     work = 0
     if (
         is_correlated(problem.noise)
@@ -134,7 +139,14 @@ def run_problem(
         if isinstance(problem.noise, AR) and not gaps and problem.X.ndim == 2:
             work = min(work, 2 * p * p)  # see `noise._through_lags`
     return run(
-        unrounded, (problem,), (batch_ndims(problem),), function, options, *static, work=work
+        unrounded,
+        (problem,),
+        (batch_ndims(problem),),
+        function,
+        options,
+        *static,
+        work=work,
+        traced=traced,
     )
 
 

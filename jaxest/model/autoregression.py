@@ -6,8 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.core.dense import finite
-from jaxest.core.sums import abs2, total
+from jaxest.core.arrays import abs2, finite, total
 from jaxest.status import Status, flag
 
 

@@ -96,9 +96,9 @@ def reduced(
         segments.sizes.astype(jnp.int32),
         jnp.zeros(count, jnp.finfo(options.dtype).dtype),
     )
-    if (w := whitened.rows.weight(options.dtype)) is not None:
+    if (w := whitened.rows.weight()) is not None:
         nobs = jax.ops.segment_sum((w != 0).astype(jnp.int32), codes, count)
-        logdet = jax.ops.segment_sum(-whitened.log_weights(), codes, count)
+        logdet = jax.ops.segment_sum(-whitened.rows.log_weights(), codes, count)
     rows = compress_segments(whitened.rows, segments, tiling, with_ones=True)
     return reduction.as_problem(rows, nobs, logdet, with_constant=True)
 
@@ -127,6 +127,7 @@ def run_table(
         options,
         table.tiling,
         *static,
+        traced=True,
     )
 
 

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxest.core.arrays import finite, hermitian, hermitian_part, real_diagonal, trailing
 from jaxest.core.batches import batch_shape
-from jaxest.core.dense import finite, hermitian, hermitian_part, real_diagonal
 from jaxest.core.product import matmul
 from jaxest.core.roots import whitening
-from jaxest.core.sums import trailing
 from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, Precision
 from jaxest.fit import Fit
 from jaxest.inference import members

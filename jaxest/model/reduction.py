@@ -5,32 +5,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest.core.arrays import joined, trailing
 from jaxest.core.compress import compress_shared
-from jaxest.core.sums import trailing
 from jaxest.core.types import Rows
 from jaxest.covariance import Isotropic
 from jaxest.inputs.problem import Census, Options, Problem
-from jaxest.model.noise import Whitened, variance_status, whitened_rows
+from jaxest.model.noise import variance_status, whitened_rows
 
 
 def reduce(problem: Problem, options: Options) -> Problem:
     """Whiten and compress, keeping a shared design shared."""
     whitened = whitened_rows(problem, options)
     nobs, logdet = whitened.counted()
-    reduced = as_problem(compress_shared(whitened.rows), nobs, logdet, with_constant=False)
+    reduced = as_problem(
+        compress_shared(whitened.rows._replace(constant=None)), nobs, logdet, with_constant=False
+    )
     return at_unit_variance(
         reduced._replace(noise=None if whitened.variance is None else Isotropic(whitened.variance)),
         options,
     )
 
 
-def with_ones(whitened: Whitened) -> Rows:
+def with_ones(rows: Rows) -> Rows:
     """R² needs the column of ones compressed along with the design."""
-    X = whitened.rows.X
-    ones = jnp.ones_like(X[..., 0]) if whitened.constant is None else whitened.constant
-    shape = jnp.broadcast_shapes(X.shape[:-1], ones.shape)
-    columns = jnp.broadcast_to(X, (*shape, X.shape[-1])), jnp.broadcast_to(ones, shape)[..., None]
-    return whitened.rows._replace(X=jnp.concatenate(columns, axis=-1))
+    ones = jnp.ones_like(rows.X[..., 0]) if rows.constant is None else rows.constant
+    return rows._replace(X=joined([rows.X, ones[..., None]], -1), constant=None)
 
 
 def as_problem(rows: Rows, nobs: Array, logdet: Array, with_constant: bool) -> Problem:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import register_dataclass
 
-from jaxest.core.compress import whitened
-from jaxest.core.dense import (
+from jaxest.core.arrays import (
+    abs2,
     as_diagonal,
     finite,
     hermitian,
@@ -19,10 +19,11 @@ from jaxest.core.dense import (
     real_diagonal,
     with_value,
 )
+from jaxest.core.compress import whitened
 from jaxest.core.product import matmul, matvec
 from jaxest.core.roots import whitening
 from jaxest.core.solve import solve as solve_narrow
-from jaxest.core.sums import abs2, length
+from jaxest.core.sums import length
 from jaxest.core.types import Prior, Rows, Solution, used, weighted
 from jaxest.inference.uncertainty import Factored, Uncertainty, as_root, leaves_span
 from jaxest.status import Status, flag, has_estimate
@@ -82,7 +83,7 @@ class Wide(Uncertainty):
         careful = length(self.root(chosen.astype(self.gain.dtype)))
         return jnp.where(chosen.any(-2), (chosen * careful[..., None]).sum(-2), sizes)
 
-    def drift(self, rows: Array | None, diagonal: bool) -> Array:
+    def cov_tangent(self, rows: Array | None, diagonal: bool) -> Array:
         if rows is None and diagonal:
             cov = abs2(self.prior_root).sum(-1) if self.prior_cov is None else self.prior_cov
             cov = real_diagonal(cov) if cov.ndim > self.flat.ndim else cov
@@ -176,6 +177,7 @@ def solve(rows: Rows, prior: Prior) -> tuple[Solution, Wide]:
         cond=jnp.sqrt(1 + abs2(XL).sum((-2, -1))),
         rank=p - (n - small.rank) - unseen,
         nobs=nobs,
+        log_weights=rows.log_weights().sum(-1),
     )
     error = Wide(
         prior_root=root,

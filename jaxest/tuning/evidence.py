@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import block_diag, cho_solve
 
+from jaxest.core import linalg
 from jaxest.core import route as routes
-from jaxest.core import small
+from jaxest.core.arrays import abs2, hermitian, hermitian_part, real_diagonal
 from jaxest.core.batches import batch_shape, map_chunks, take
 from jaxest.core.compress import compress
-from jaxest.core.dense import hermitian, hermitian_part, real_diagonal
 from jaxest.core.primitive import BatchedPrimitive
-from jaxest.core.sums import abs2, length
-from jaxest.core.triangle import unique_triangle, upper_inverse
+from jaxest.core.sums import length
 from jaxest.core.types import Rows
+from jaxest.tuning import small
 
 
 class Model(NamedTuple):
@@ -92,8 +92,8 @@ def gather(data: Data, model: Model) -> Pool:
     sizes = length(pooled.T)
     ridge = jnp.concatenate([pooled, jnp.diag(jnp.where(sizes > 0, 32 * model.eps * sizes, 1))])
     blocks = [block for block in jnp.split(ridge, [model.given], axis=1) if block.size]
-    root = block_diag(*map(unique_triangle, blocks))  # the search and its derivative must agree
-    basis = upper_inverse(root)
+    root = block_diag(*(linalg.qr(block)[1] for block in blocks))
+    basis = linalg.upper_inverse(root)
     gram = hermitian(pooled @ basis) @ (pooled @ basis)
     learned = jnp.arange(p) >= model.given
     values, vectors = jnp.linalg.eigh(jnp.where(learned[:, None] == learned, gram, 0))
@@ -128,7 +128,7 @@ def evaluate(
         prior = lax.pmean(prior, model.axes)
     operands = prior[None], pool.columns
     grams, logdets = (
-        _whitened_grams(operands, 1, routes.ACCELERATOR)
+        _whitened_grams(operands, 1, routes.PORTABLE)
         if smooth
         else _grams(lax.stop_gradient(operands), 1)
     )
@@ -175,7 +175,8 @@ def _whitened_grams(
     )
 
     def chunk(start: Array, count: int) -> tuple[Array, Array]:
-        P, J = route.apart(
+        P, J = small.apart(
+            route,
             lambda parts: [jnp.moveaxis(x, 0, -1) for x in parts],
             take(operands, batch, start, count),
         )

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxest.core.dense import hermitian, hermitian_part, real_diagonal
-from jaxest.core.sums import abs2
+from jaxest.core.arrays import abs2, hermitian, hermitian_part, real_diagonal
 from jaxest.tuning.evidence import Evaluation, Model, Pool, evaluate
 from jaxest.tuning.optimiser import Round, search
 

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxest.core.dense import hermitian, real_diagonal
-from jaxest.core.sums import abs2, length
+from jaxest.core.arrays import abs2, hermitian, real_diagonal
+from jaxest.core.sums import length
 from jaxest.tuning.evidence import Data, Model, Pool
 from jaxest.tuning.families import Custom, Structured
 

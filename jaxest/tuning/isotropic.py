@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.core.small import UNROLLED, column_sum
-from jaxest.core.sums import abs2
+from jaxest.core.arrays import abs2
+from jaxest.core.sums import UNROLLED, column_sum
 from jaxest.tuning.evidence import Data, Model, deviance
 from jaxest.tuning.spectrum import spectrum
 

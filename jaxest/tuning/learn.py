@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxest.core.dense import finite, hermitian
-from jaxest.core.sums import abs2
+from jaxest.core.arrays import abs2, finite, hermitian
 from jaxest.tuning import identify, isotropic
 from jaxest.tuning.evidence import Data, Evaluation, Model, Pool, evaluate, gather
 from jaxest.tuning.families import Custom, Structured

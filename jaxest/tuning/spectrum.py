@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.core import small
+from jaxest.core.arrays import abs2, hermitian
 from jaxest.core.batches import batch_shape, map_chunks, take
-from jaxest.core.dense import hermitian
 from jaxest.core.primitive import BatchedPrimitive
 from jaxest.core.route import Route
-from jaxest.core.sums import abs2
+from jaxest.core.sums import column_sum
+from jaxest.tuning import small
 
 ROTATED = 8  # up to this order, rotations across the batch beat a library call per problem
 SWEEPS = 30  # convergence is quadratic, and takes about five
@@ -44,7 +44,7 @@ def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> t
 
 
 def _inner(a: Array, b: Array) -> Array:
-    return small.column_sum(a[:-1] * jnp.conj(b[:-1]))
+    return column_sum(a[:-1] * jnp.conj(b[:-1]))
 
 
 def _orthogonalised(rows: list[Array], route: Route) -> list[Array]:
@@ -70,8 +70,8 @@ def _orthogonalised(rows: list[Array], route: Route) -> list[Array]:
         turned = jnp.zeros(())
         for i in range(q // 2):
             j = q - 1 - i
-            t = route.apart(tangent, rows[i], rows[j])
-            cosine = route.apart(lambda t: lax.rsqrt(1 + abs2(t)), t)
+            t = small.apart(route, tangent, rows[i], rows[j])
+            cosine = small.apart(route, lambda t: lax.rsqrt(1 + abs2(t)), t)
             rows[i], rows[j] = rotated(rows[i], rows[j], t, cosine)
             turned += jnp.where(abs2(t) > eps, 1.0, 0).sum()
         fixed = 1 - q % 2

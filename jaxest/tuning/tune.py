@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxest.core.dense import as_diagonal, finite, hermitian
+from jaxest.core.arrays import as_diagonal, finite, hermitian, trailing
 from jaxest.core.product import matvec
-from jaxest.core.sums import trailing
 from jaxest.core.x64 import in_double
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic
 from jaxest.host.arrays import as_array, is_jax
@@ -95,10 +94,10 @@ def tune_prior(
 
     rows = problem._replace(prior_mean=None)
     if table is None:
-        compressed = run_problem(reduction.reduce, rows, options)
+        compressed = run_problem(reduction.reduce, rows, options, traced=True)
     else:
         compressed = grouping.reduce(rows, options, table)._replace(constant=None)
-        compressed = run_problem(reduction.at_unit_variance, compressed, options)
+        compressed = run_problem(reduction.at_unit_variance, compressed, options, traced=True)
 
     learn_scale = noise is None or (isinstance(noise, AR) and noise.var is None)
     eps = float(np.finfo(options.dtype if problem.exact is None else float).eps)
@@ -112,7 +111,7 @@ def tune_prior(
         members, status = run_whole(_tune, operands, ndims, plan, axis_name=axis_name)
     else:
         work = (4 if family == "isotropic" else 50) * len(order) ** 2
-        members, status = run(_tune, operands, ndims, plan, work=work)
+        members, status = run(_tune, operands, ndims, plan, work=work, traced=True)
     tuned = Tuned(
         **members,
         _compressed=compressed,

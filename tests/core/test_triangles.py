@@ -22,7 +22,7 @@ def test_many_narrow_problems_at_any_rank_and_range(rng, dtype, size):
     scales = (size ** rng.integers(-1, 2, (32, 1, 4))).astype(w.dtype)
     given = np.where(w[..., None] > 0, A * scales, np.nan)
     given[6, 0, 0], w[7, 1] = np.inf, -1
-    X, y, *_, status = jax.jit(compress)(Rows(given[..., :3], given[..., 3], w))
+    X, y, _, _, _, status, *_ = jax.jit(compress)(Rows(given[..., :3], given[..., 3], w))
     assert status.tolist() == [0] * 6 + [Status.NONFINITE, Status.INVALID_COVARIANCE] + [0] * 24
     for i in np.flatnonzero(status == 0):
         T, rows = np.column_stack([X[i], y[i]]) / scales[i], np.sqrt(w[i, :, None]) * A[i]

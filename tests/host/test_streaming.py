@@ -20,7 +20,7 @@ from tests.references import assert_close, line, normal
 @pytest.mark.parametrize("storage", ["memory map", "zarr", "hdf5"])
 def test_a_stored_cube_is_never_held_whole(rng, tmp_path, monkeypatch, storage):
     monkeypatch.setattr(chunks, "BLOCK_BYTES", 1 << 20)
-    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1 << 20)
     X, cube = line(np.arange(400.0)), normal(rng, 400, 96, 100)
     with h5py.File(tmp_path / "cube.h5", "w") as file:
         if storage == "memory map":
@@ -58,7 +58,7 @@ def test_long_work_shows_progress_in_a_terminal(monkeypatch, terminal):
     screen.isatty = lambda: terminal
     monkeypatch.setattr("sys.stderr", screen)
     monkeypatch.setattr(chunks, "PATIENCE", 0)
-    monkeypatch.setattr(chunks, "CPU_CHUNK_BYTES", 1)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
     y = np.arange(10.0)
     assert_close(chunks.in_chunks(lambda leaves, _: leaves[0], [y], 1, 0), y)
     assert ("1/5" in screen.getvalue()) == terminal

@@ -1,55 +1,47 @@
 """Algebra on many small matrices, stored batch-last so that it vectorises over the problems."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxest.core.arrays import abs2, total
 from jaxest.core.route import Route
-from jaxest.core.sums import abs2, total
+from jaxest.core.sums import UNROLLED
 
-UNROLLED = 20  # past this order, library calls are as fast and compile sooner
-LANES = 16  # and so they are for fewer problems than this
+T = TypeVar("T")
+LANES = 16  # for fewer problems than this, library calls are as fast and compile sooner
+
+
+def apart(route: Route, function: Callable[..., T], *args: Any) -> T:
+    """Call `function` so that XLA stores its result, and fuses it with nothing around it.
+
+    On the CPU, XLA otherwise recomputes each step of a factorisation inside all later ones.
+    JAX 0.10 drops an optimisation barrier before it fuses, but never fuses across a branch.
+    """
+    if not route.on_cpu:
+        return function(*args)
+    function = jax.jit(function, inline=True)
+    zeros = jax.eval_shape(function, *args)
+    return lax.cond(
+        lax.optimization_barrier(jnp.array(True)),
+        function,
+        lambda *_: jax.tree.map(jnp.zeros_like, zeros),
+        *args,
+    )
 
 
 def adjoint(a: Array) -> Array:
     return jnp.conj(a.swapaxes(0, 1))
 
 
-def column_sum(a: Array) -> Array:
-    """The sum over the first axis. Written out, it fuses and vectorises where a reduction won't."""
-    return total(list(a)) if len(a) <= UNROLLED else a.sum(0)
-
-
-def diagonal(a: Array) -> Array:
-    p = len(a)
-    if p > UNROLLED:  # these are stored batch-first, and a reshape would transpose them
-        return jnp.real(jnp.diagonal(a)).T
-    return jnp.real(a.reshape(p * p, -1)[:: p + 1])
-
-
 def product(a: Array, b: Array, route: Route) -> Array:
     """(i, k, batch) times (k, j, batch)."""
     if len(b) > UNROLLED or max(a.shape[-1], b.shape[-1]) < LANES:
         return jnp.einsum("ikb,kjb->ijb", a, b)
-    return route.apart(lambda a, b: total(a[:, k, None] * b[k] for k in range(len(b))), a, b)
-
-
-def apply(a: Array, v: Array, route: Route) -> Array:
-    """(i, k, batch) times (k, batch)."""
-    return product(a, v[:, None], route)[:, 0]
-
-
-def squared_norm(upper: Array, scales: Array) -> Array:
-    """The squared 2-norm of a triangle with scaled rows, from below, by power iteration."""
-    a, d = upper.T, scales.T[:, None]
-    start = abs(diagonal(upper) * scales).argmax(0)  # the column that closes a near dependence
-    v = jnp.take_along_axis(a, start[:, None, None], axis=1) * d
-    for step in range(2):
-        u = (jnp.conj(a) * (d * v)).sum(2, keepdims=True)
-        v = v if step else (a * u).sum(1, keepdims=True) * d
-    return abs2(u).sum((1, 2)) / abs2(v).sum((1, 2))
+    return apart(route, lambda a, b: total(a[:, k, None] * b[k] for k in range(len(b))), a, b)
 
 
 class Cholesky(NamedTuple):
@@ -98,11 +90,11 @@ def _unrolled(gram: Array, moment: Array, route: Route) -> Cholesky:
 
     rows: list[Array] = []
     for _ in range(p):
-        rows.append(route.apart(next_row, gram, moment, rows))
-    solution, variances, explained = route.apart(solve, rows)
+        rows.append(apart(route, next_row, gram, moment, rows))
+    solution, variances, explained = apart(route, solve, rows)
 
     def inverse() -> Array:
-        packed = route.apart(jnp.concatenate, rows).reshape(p, p + 1, count)[:, :p]
+        packed = apart(route, jnp.concatenate, rows).reshape(p, p + 1, count)[:, :p]
         i, j = (lax.broadcasted_iota(jnp.int32, packed.shape, axis) for axis in (0, 1))
         return adjoint(jnp.where(j <= i, packed, 0))
 

@@ -1,0 +1,129 @@
+"""Helpers that take NumPy and JAX arrays alike, with any batch axes first.
+
+Code that serves both asks for the arrays' `namespace`. It never writes `+=`, which NumPy would do
+in place, and it casts integers before they meet floats, which NumPy would widen.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def namespace(*arrays: Any) -> Any:
+    """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
+    for array in arrays:
+        if not isinstance(array, np.ndarray) and isinstance(array, jax.Array):
+            return jnp
+    return np
+
+
+def constant(a: T) -> T:
+    """Under differentiation."""
+    return lax.stop_gradient(a) if isinstance(a, jax.Array) else a
+
+
+def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    if isinstance(condition, jax.Array):
+        return lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def trailing(value: Array, like: Array) -> Array:
+    """`value` with axes of length 1 appended, to line up with the leading axes of `like`."""
+    return value.reshape(value.shape + (1,) * (like.ndim - value.ndim))
+
+
+def or_nan(value: Array, valid: Array) -> Array:
+    """NaN where `valid`, which lines up with the leading axes, is false."""
+    xp = namespace(value, valid)
+    if xp is np and valid.shape == value.shape[: valid.ndim] and valid.all():
+        return value
+    return xp.where(trailing(valid, value), value, xp.nan)
+
+
+def finite(a: Array) -> Array:
+    """With zeros for NaN and inf."""
+    xp = namespace(a)
+    is_finite = xp.isfinite(a)
+    return a if xp is np and is_finite.all() else xp.where(is_finite, a, 0)
+
+
+def all_finite(a: Array, axis: int | tuple[int, ...]) -> Array:
+    """On the CPU, a sum of floats vectorises where a reduction of booleans does not."""
+    return (constant(a) * 0).real.sum(axis) == 0
+
+
+def with_value(value: Array, expression: Array) -> Array:
+    """`value`, with the derivatives of a less accurate `expression` for it."""
+    return constant(value) + (expression - constant(expression))
+
+
+def is_complex(a: Any) -> bool:
+    return bool(a.dtype.kind == "c")
+
+
+def abs2(a: Array) -> Array:
+    return a.real**2 + a.imag**2 if is_complex(a) else a * a
+
+
+def conj(a: Array) -> Array:
+    return a.conj() if is_complex(a) else a
+
+
+def inner(a: Array, b: Array) -> Array:
+    """Re aᴴb over the last axis."""
+    return (conj(a) * b).real.sum(-1)
+
+
+def hermitian(a: Array) -> Array:
+    return conj(a.mT)
+
+
+def hermitian_part(a: Array) -> Array:
+    return a / 2 + hermitian(a) / 2
+
+
+def real_diagonal(a: Array) -> Array:
+    return a.diagonal(axis1=-2, axis2=-1).real
+
+
+def as_diagonal(v: Array) -> Array:
+    xp = namespace(v)
+    return xp.where(xp.eye(v.shape[-1], dtype=bool), v[..., None], xp.zeros((), v.dtype))
+
+
+def identity_like(a: Array) -> Array:
+    xp = namespace(a)
+    return xp.broadcast_to(xp.eye(a.shape[-1], dtype=a.dtype), a.shape)
+
+
+def upper_half(a: Array) -> Array:
+    """The upper triangular U with U + Uᴴ = a."""
+    return jnp.triu(a) - jnp.tril(jnp.triu(a)) / 2
+
+
+def pad_end(a: Array, axis: int, count: int) -> Array:
+    """With that many zeros appended along an axis."""
+    widths = [(0, max(count, 0) * (i == axis % a.ndim)) for i in range(a.ndim)]
+    return namespace(a).pad(a, widths) if count > 0 else a
+
+
+def joined(parts: Iterable[Array], axis: int) -> Array:
+    """Concatenated along an axis, counted from the end, and broadcast along the others."""
+    parts = list(parts)
+    xp, after = namespace(*parts), -axis - 1
+    shape = np.broadcast_shapes(*(np.delete(part.shape, axis) for part in parts))
+    head, tail = shape[: len(shape) - after], shape[len(shape) - after :]
+    return xp.concatenate([xp.broadcast_to(a, (*head, a.shape[axis], *tail)) for a in parts], axis)

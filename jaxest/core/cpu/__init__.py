@@ -1,0 +1,1 @@
+"""The CPU route: Numba compiles the algebra with a problem per SIMD lane."""

@@ -1,0 +1,263 @@
+"""Triangles and solutions by the main kernel, with a batch laid across the lanes as costs least.
+
+| Lanes hold | For |
+|---|---|
+| Designs, each with its responses | A design, weights or gaps per problem |
+| Responses of one design | Many responses, or one problem that is not long |
+| Runs of rows | Few long problems. Their triangles are then stacked and solved as rows |
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxest.core.arrays import namespace
+from jaxest.core.cpu import fit
+from jaxest.core.cpu.job import INPUT, OUTPUT, STREAMED, Job
+from jaxest.core.cpu.launch import launch
+from jaxest.core.cpu.planning import Axis, Grid, Layout, Operand, Part, batch_axes, padded, plan
+from jaxest.core.cpu.rows import RUN
+from jaxest.core.cpu.target import block_rows, lane_count
+from jaxest.core.route import cores
+from jaxest.core.types import PER_DESIGN, Prior, Rows, Triangle, member_type
+
+WIDEST = 256  # columns. Past that, the working matrices outgrow the cache and LAPACK is faster.
+RESPONSES = 32  # that a lane takes at a time
+COUNTABLE = 1 << 24  # rows that a lane can count in single precision
+SPLIT_CYCLES = 200_000  # what the further calls cost when rows are split
+ROWS = ("X", "y", "weights", "mask", "constant")
+Members = dict[str, Any]
+
+
+class Source(NamedTuple):
+    array: Any
+    layout: Layout
+
+
+class Request(NamedTuple):
+    dtype: np.dtype
+    omit_nan: bool
+    has_constant: bool  # a column of ones follows X in the triangle
+    wanted: tuple[str, ...]
+    cores: int
+
+
+def suit(rows: Rows) -> bool:
+    return rows.X.shape[-1] <= WIDEST
+
+
+def triangle(rows: Rows, wanted: tuple[str, ...]) -> Members:
+    return _run(
+        _sources(rows, {}), Request(rows.dtype, rows.reading.omit_nan, False, wanted, cores())
+    )
+
+
+def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...]) -> Members:
+    others = {}
+    if prior is not None:
+        root = "root_diagonal" if prior.is_diagonal else "root"
+        others = {root: prior.root, "flat": prior.flat, "mean": prior.mean}
+    has_constant = "spread" in wanted or "centre" in wanted
+    sources = _sources(rows if has_constant else rows._replace(constant=None), others)
+    return _run(sources, Request(rows.dtype, rows.reading.omit_nan, has_constant, wanted, cores()))
+
+
+def _sources(rows: Rows, others: dict[str, Any]) -> dict[str, Source]:
+    """The kernel reads booleans and single precision as they are, and at any strides."""
+    arrays = {name: getattr(rows, name) for name in ROWS} | {"given_status": rows.status} | others
+    dtype, axis, sources = rows.dtype, rows.reading.axis, {}
+    for name, array in arrays.items():
+        if array is None:
+            continue
+        own = np.finfo(dtype).dtype if name == "weights" else dtype
+        if name not in ("mask", "flat", "given_status") and not is_readable(array.dtype, own):
+            array = array.astype(own)
+        layout = Layout.of(array)
+        if axis != -1 and name in ("y", "weights", "mask") and not isinstance(array, np.ndarray):
+            # XLA hands over dense arrays. It cancels this move against the one that put rows last.
+            order = np.insert(np.arange(array.ndim - 1), array.ndim + axis, array.ndim - 1)
+            array = array.transpose(order)
+            strides = np.take(Layout.of(array).strides, np.argsort(order))
+            layout = layout._replace(strides=tuple(strides.tolist()))
+        sources[name] = Source(array, layout)
+    return sources
+
+
+def is_readable(given: np.dtype, dtype: np.dtype) -> bool:
+    return given == dtype or given == (np.complex64 if dtype.kind == "c" else np.float32)
+
+
+def _run(sources: dict[str, Source], request: Request, may_split: bool = True) -> Members:
+    layouts = tuple((name, source.layout) for name, source in sources.items())
+    job = _job(layouts, request, may_split)
+    if isinstance(job, int):
+        return _by_runs(sources, request, job)
+    results = launch(job, [source.array for source in sources.values()])
+    return dict(zip(request.wanted, results, strict=True))
+
+
+def _by_runs(sources: dict[str, Source], request: Request, runs: int) -> Members:
+    """Reduce equal runs of each problem's rows apart, and then the stack of their triangles."""
+    *batch, n, p = sources["X"].layout.shape
+    ndim, xp = len(batch), namespace(*(source.array for source in sources.values()))
+
+    def triangles(start: int, count: int, length: int) -> Triangle:
+        def cut(layout: Layout) -> Layout:
+            shape, strides, row = layout.shape, layout.strides, layout.strides[ndim]
+            return layout._replace(
+                shape=(*shape[:ndim], count, length, *shape[ndim + 1 :]),
+                strides=(*strides[:ndim], length * row, *strides[ndim:]),
+                offset=layout.offset + start * row,
+            )
+
+        parts = {k: Source(a, cut(layout)) for k, (a, layout) in sources.items() if k in ROWS}
+        return Triangle(**_run(parts, request._replace(wanted=wanted), may_split=False))
+
+    wanted, (length, rest) = Triangle._fields, divmod(n, runs)
+    parts = triangles(0, runs, length)
+    if rest:
+        pairs = zip(parts, triangles(n - rest, 1, rest), strict=True)
+        parts = Triangle._make(xp.concatenate(pair, ndim) for pair in pairs)
+
+    R, y = (a.reshape(*a.shape[:ndim], -1, *a.shape[ndim + 2 :]) for a in parts[:2])
+    nobs, status = parts.nobs.sum(-1, dtype=np.int32), parts.row_status.max(-1)
+    if "given_status" in sources:
+        status = xp.maximum(status, sources["given_status"].array)
+    in_use = xp.broadcast_to((nobs > 0)[..., None], R.shape[:-1])
+    stack = Rows(
+        R[..., :p], y, None, in_use, None, status, R[..., p] if request.has_constant else None
+    )
+    others = {k: v for k, v in sources.items() if k not in (*ROWS, "given_status")}
+    members = _run(_sources(stack, {}) | others, request._replace(omit_nan=False))
+    counted = {"nobs": nobs, "log_weights": parts.log_weights.sum(-1)}
+    return members | {
+        k: xp.broadcast_to(v, members[k].shape) for k, v in counted.items() if k in members
+    }
+
+
+@functools.lru_cache(256)
+def _job(inputs: tuple[tuple[str, Layout], ...], request: Request, may_split: bool) -> Job | int:
+    """The job or, where that is faster, the number of runs into which to split the rows."""
+    layouts, dtype = dict(inputs), request.dtype
+    *own, n, p = layouts["X"].shape
+    ndim, m, L = len(own), p + request.has_constant, lane_count(dtype)
+
+    def batch_of(names: Any) -> tuple[int, ...]:
+        return np.broadcast_shapes(*(layouts[name].shape[:ndim] for name in names))
+
+    # A NaN in y excludes a row of the design, so with `omit_nan`, nothing is shared.
+    responses = {"mean"} if request.omit_nan else {"mean", "y"}
+    batch, designs = batch_of(layouts), batch_of(set(layouts) - responses)
+    operands = {
+        name: Operand(layout, STREAMED if name in ROWS else INPUT, name in ("mean", "y"))
+        for name, layout in inputs
+    }
+    for name in request.wanted:
+        shape, kind = member_type(name, m if name in Triangle._fields else p, dtype)
+        layout = Layout.dense((designs if name in PER_DESIGN else batch) + shape, kind)
+        operands[name] = Operand(layout, OUTPUT, name not in PER_DESIGN)
+
+    axes = batch_axes(list(operands.values()), batch)
+    shares = [
+        not request.omit_nan
+        and not any(
+            s for s, a in zip(axis.steps, operands.values(), strict=True) if not a.by_response
+        )
+        for axis in axes
+    ]
+    grid, duration = _cheapest(axes, shares, n, m, L, request.cores)
+    runs = L * max(-(-2 * request.cores // max(1, math.prod(batch))), -(-n // (L * COUNTABLE)))
+    runs = min(runs, n // (4 * m + 64) // L * L)
+    if may_split and runs and math.prod(batch):
+        split = _cheapest([Axis(runs, ()), *axes], [False, *shares], n // runs, m, L, request.cores)
+        stacked = _cheapest(axes, shares, runs * (m + 1), m, L, request.cores)
+        if n > COUNTABLE or split[1] + stacked[1] + SPLIT_CYCLES < duration:
+            return int(runs)
+
+    if grid.projects:  # y is then read by `projection`, a vector of responses at a time
+        series = operands["y"]._replace(by_response=False)
+        operands = {
+            ("series" if k == "y" else k): (series if k == "y" else a) for k, a in operands.items()
+        }
+    return plan(
+        fit.KERNEL, dtype, _fields(layouts, request, grid), operands, ndim, grid, request.cores
+    )
+
+
+def _cheapest(
+    axes: list[Axis], shares: list[bool], n: int, m: int, L: int, cores: int
+) -> tuple[Grid, float]:
+    """The grid that finishes first, and when. `shares` marks the axes that have one design."""
+    options = []
+    for lanes in range(len(axes)):
+        # The responses may lie along an axis of their own, or along the lanes' if that shares.
+        for responses, axis in enumerate(axes):
+            if not (shares[responses] or (axis.size == 1 and lanes != responses)):
+                continue
+            count = max(1, -(-axis.size // (L if lanes == responses else 1)))
+            k = -(-count // -(-count // RESPONSES))
+            grid = Grid(axes, lanes, responses, k, 0)
+            extents = grid.extents(L)
+            items, workers = math.prod(extents), max(1, min(cores, math.prod(extents)))
+            each = m**3 / 4 + 8 * m * m + k * (m * m + 20 * m + 60) + 400
+            if grid.projects:
+                designs = max(workers, items // max(1, extents[lanes]))
+                factoring = designs * (n * m * (5 + 4 * m / L) + 80 * m * m)
+                cycles = factoring + items * (each + k * n * (m + 6))
+            else:
+                cycles = items * (each + n * (0.8 * m * (m + 2 * k) + 6 * (m + k)))
+            options.append((grid._replace(cycles=cycles), cycles / workers))
+    return min(options, key=lambda option: option[1])
+
+
+def _fields(layouts: dict[str, Layout], request: Request, grid: Grid) -> dict[str, Any]:
+    """The integers of the main kernel's job, and the shapes of its matrices."""
+    (n, p), k, wanted = layouts["X"].shape[-2:], grid.responses, set(request.wanted)
+    m, height, L = p + request.has_constant, block_rows(request.dtype), lane_count(request.dtype)
+    projects, width = grid.projects, m + k
+    # The blocks of one column: with a row in each lane, and with a response in each.
+    packed, blocks = (projects * max(1, -(-n // size)) for size in (height * L, height))
+    levels = 0 if projects else (max(n - 1, 0) // RUN).bit_length()
+    shapes = {
+        "root inverse N factor": (p, p),
+        "mean z coef shift": (k, p),
+        "flat sizes basis_sizes null": (1, p),
+        "peaks scales row": (1, width),
+        "weights mask": (1, height),
+        "log_sums origins": (1, 2),
+        "centre spread misfit_norm rss residual_norm misfit rounding status": (k, 1),
+        "nobs given_status row_status design_status inflation logdet cond rank": (1, 1),
+    }
+    return {name: shape for names, shape in shapes.items() for name in names.split()} | {
+        "n": n,
+        "omit_nan": request.omit_nan,
+        "weighted": request.omit_nan or "weights" in layouts or "mask" in layouts,
+        "has_constant": request.has_constant,
+        "has_prior": "flat" in layouts,
+        "diagonal": "root_diagonal" in layouts,
+        "solves": not wanted <= set(Triangle._fields),
+        "needs_residual": not wanted <= {"coef", "shift", "status", *PER_DESIGN},
+        "design_items": projects * grid.extents(L)[grid.lane_axis],
+        "design": 0,
+        "T": (m + 1, width),
+        "R": Part("T", 0, 0, (m + 1, m)),
+        "c": Part("T", 0, m, (m + 1, k)),
+        "projection": Part("T", 0, m, (k, m + 1), (1, padded(width))),
+        "root_diagonal": Part("root", 0, 0, (1, p), (0, padded(p) + 1)),
+        "log_weights": Part("log_sums", 0, 0, (1, 1)),
+        "X": (height, p),
+        "A": (m if projects else width, height),
+        "y": Part("A", m, 0, (k, height)),
+        "constant": Part("A", p, 0, (1, height)),
+        "stack": (levels * (m + 1), width),
+        "Q": (m * packed, height),
+        "roots": (packed, height),
+        "Y": (blocks, height),
+        "series": Part("Y", 0, 0, (1, height)),
+        "sums": (2, m + 1),
+        "P": (p + 1, p + k),
+        "Pc": Part("P", 0, p, (p + 1, k)),
+        "work": (m + 1, 1),
+    }

@@ -1,0 +1,110 @@
+"""The kernel behind `core.linalg`: a small matrix per lane."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jaxest.core import algebra, rank
+from jaxest.core.cpu.compiler import subroutine
+from jaxest.core.cpu.job import INPUT, OUTPUT, Field, Job, Kernel, fields
+from jaxest.core.cpu.launch import launch
+from jaxest.core.cpu.memory import record_at
+from jaxest.core.cpu.planning import Grid, Layout, Operand, Part, batch_axes, plan
+from jaxest.core.cpu.projection import orthogonalise
+from jaxest.core.cpu.target import block_rows, lane_count
+from jaxest.core.cpu.worker import advance, join, transfer_all
+from jaxest.core.entries import epsilon, full, larger, unit
+from jaxest.core.route import cores
+
+CHOLESKY, DIVIDE, QR, SVD = range(4)
+# Each operation's number, and the matrices that its inputs go into and its results come from.
+OPERATIONS = {
+    "cholesky": (CHOLESKY, ["A"], ["result"]),
+    "divide": (DIVIDE, ["A", "square"], ["result"]),
+    "qr": (QR, ["A"], ["result", "square"]),
+    "svd": (SVD, ["A"], ["values", "square"]),
+}
+FIELDS = {
+    "operation": Field.INTEGER,
+    "Q": Field.BLOCK,
+    **fields(Field.NUMBERS, "matrix A result square sums"),
+    "values": Field.REALS,
+}
+
+
+def factorise(shared: Any) -> None:
+    job = record_at(shared, join(shared))
+    while advance(job):
+        for block in range(job.Q.shape[0]):  # for the rows that only fill up a block
+            job.Q[block] = 0.0
+        transfer_all(job, INPUT, -1)
+        if job.operation == CHOLESKY:
+            algebra.cholesky(job.matrix)
+        elif job.operation == DIVIDE:
+            algebra.divide(job.matrix, job.square, False)
+        elif job.operation == QR:
+            orthogonalise(job.Q, job.square, job.sums, False)
+        else:
+            _singular_values(job)
+        transfer_all(job, OUTPUT, -1)
+
+
+@subroutine
+def _singular_values(job: Any) -> None:
+    W, values = job.matrix, job.values
+    p, size = W.shape[0], full(values[0], 0.0)
+    for j in range(p):
+        size = larger(size, algebra.length(W, j, p))
+    for i in range(p):
+        for j in range(p):
+            W[i, j] = W[i, j] * unit(size)
+    rank.singular_vectors(W, job.square, epsilon(size) / 64)
+    for j in range(p):
+        values[j] = algebra.length(W, j, p) / unit(size)
+
+
+KERNEL = Kernel(2, factorise, FIELDS)
+
+
+def suit(batch: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Few large matrices are faster in LAPACK, and many large ones no slower."""
+    n, p = shape
+    return p <= (32 if math.prod(batch) < 4 else 64) and 0 < n * p <= 1 << 15
+
+
+def run(name: str, matrices: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    outputs = tuple(Layout.dense(result.shape, result.dtype) for result in results)
+    return launch(_job(name, tuple(map(Layout.of, matrices)), outputs, cores()), matrices)
+
+
+@functools.lru_cache(64)
+def _job(name: str, inputs: tuple[Layout, ...], outputs: tuple[Layout, ...], cores: int) -> Job:
+    operation, sources, targets = OPERATIONS[name]
+    dtype, (*batch, n, p) = inputs[0].dtype, inputs[0].shape
+    ndim, height = len(batch), block_rows(dtype)
+    operands = {key: Operand(a, INPUT) for key, a in zip(sources, inputs, strict=True)}
+    operands |= {key: Operand(a, OUTPUT) for key, a in zip(targets, outputs, strict=True)}
+    axes = batch_axes(list(operands.values()), outputs[0].shape[:ndim])
+    longest = max(range(len(axes)), key=lambda axis: axes[axis].size)
+    vectors = math.prod(axis.size for axis in axes) / lane_count(dtype)
+    grid = Grid(
+        axes, longest, len(axes) - 1, 1, vectors * n * p * (p + 10) * (1 + 20 * (operation == SVD))
+    )
+
+    # QR works on columns that are runs of blocks, and the others on a plain matrix.
+    blocks = -(-n // height) if operation == QR else 0
+    place = (
+        Part("Q", 0, 0, (n, p), (1, blocks * height)) if blocks else Part("matrix", 0, 0, (n, p))
+    )
+    values = {
+        "operation": operation,
+        "Q": (p * blocks, height),
+        "matrix": (0 if blocks else n, p),
+        "A": place,
+        "result": place,
+        "square": (p, p),
+        "sums": (2, p),
+        "values": (1, p),
+    }
+    return plan(KERNEL, dtype, values, operands, ndim, grid, cores)

@@ -1,0 +1,90 @@
+"""The main kernel: rows in, and their triangles or their solutions out."""
+
+from typing import Any
+
+from jaxest.core.algebra import set_diagonal
+from jaxest.core.cpu import projection, rows, solution
+from jaxest.core.cpu.compiler import subroutine
+from jaxest.core.cpu.job import FLOAT64, INPUT, OUTPUT, Field, Kernel, fields
+from jaxest.core.cpu.memory import address_of, lane_count, record_at, words_at
+from jaxest.core.cpu.target import VECTOR_BYTES
+from jaxest.core.cpu.transfer import load_number
+from jaxest.core.cpu.worker import advance, join, seek, transfer_all
+
+FIELDS = {
+    **fields(Field.INTEGER, "n omit_nan weighted has_constant has_prior diagonal solves"),
+    **fields(Field.INTEGER, "needs_residual design_items design"),  # for `projection`
+    # The triangle and the prior. A problem whose rank is in doubt takes all these with it.
+    **fields(Field.NUMBERS, "T c R projection root root_diagonal mean centre"),
+    **fields(Field.REALS, "flat sizes spread nobs log_sums log_weights design_status"),
+    # The rows: as they are loaded, a block of them whitened, and the runs that wait to be merged.
+    "X": Field.NUMBERS,
+    **fields(Field.BLOCK, "A Q Y"),
+    **fields(Field.REAL_BLOCK, "weights mask roots"),
+    **fields(Field.NUMBERS, "y constant series stack sums"),
+    **fields(Field.REALS, "given_status row_status peaks scales"),
+    # Working space of the solution.
+    **fields(Field.NUMBERS, "P Pc inverse N z row work"),
+    **fields(Field.REALS, "basis_sizes null inflation misfit_norm origins"),
+    # The results that are not among the above.
+    **fields(Field.NUMBERS, "coef shift factor"),
+    **fields(Field.REALS, "rss residual_norm misfit rounding status logdet cond rank"),
+}
+
+
+def fit(shared: Any) -> None:
+    """A few problems in doubt wait in a second job until they fill a vector, for the SVD."""
+    job = record_at(shared, join(shared))
+    queue, L, waiting = record_at(job, address_of(job) + job.private_bytes), lane_count(job), 0
+    set_diagonal(job.root, 0.0)  # a diagonal root is loaded as only that
+    origins = words_at(address_of(job) + job.views.origins.offset)
+    while True:
+        doubtful, more = 0, advance(job)
+        if more:
+            transfer_all(job, INPUT, -1)
+            if job.design_items:
+                projection.reduce(job)
+            else:
+                rows.reduce(job)
+            if job.solves:
+                doubtful = solution.solve(job) & (1 << min(L, job.lanes)) - 1
+                if doubtful and (job.design_items or 2 * count_bits(doubtful) > min(L, job.lanes)):
+                    solution.reveal_rank(job)
+                    doubtful = 0
+                solution.finish(job)
+            transfer_all(job, OUTPUT, -1)
+        for lane in range(L if doubtful or not more else 0):
+            if doubtful >> lane & 1:
+                copy_lane(job, lane, queue, waiting)
+                origins[waiting] = job.item * L + lane
+                waiting += 1
+            if waiting == L or (waiting and not more):
+                for spare in range(waiting, L):
+                    copy_lane(queue, 0, queue, spare)
+                solution.reveal_rank(queue)
+                solution.finish(queue)
+                for i in range(waiting):
+                    seek(queue, origins[i] // L)
+                    transfer_all(queue, OUTPUT, i * L + origins[i] % L)
+                waiting = 0
+        if not more:
+            break
+
+
+@subroutine
+def count_bits(bits: int) -> int:
+    count = 0
+    while bits:
+        bits, count = bits & bits - 1, count + 1
+    return count
+
+
+@subroutine
+def copy_lane(source: Any, lane: int, target: Any, place: int) -> None:
+    size = VECTOR_BYTES // lane_count(source)
+    for offset in range(source.views.T.offset, source.views.X.offset, VECTOR_BYTES):
+        origin = address_of(source) + offset + lane * size
+        load_number(source, FLOAT64, origin, address_of(target) + offset + place * size)
+
+
+KERNEL = Kernel(1, fit, FIELDS, copies=2)

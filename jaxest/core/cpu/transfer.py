@@ -1,0 +1,285 @@
+"""Move numbers between a caller's arrays, at any strides, and matrices with a problem per lane."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from jaxest.core.cpu.compiler import subroutine
+from jaxest.core.cpu.job import BYTE, FLOAT32, INT32
+from jaxest.core.cpu.lanes import I32, Builder, Lanes, Value, builtin, splat
+from jaxest.core.cpu.memory import I64, address_of, lane_count
+from jaxest.core.cpu.target import VECTOR_BYTES
+
+LOADED = {BYTE: ir.IntType(8), FLOAT32: ir.FloatType()}  # beside the kernel's own precision
+STORED = {BYTE: ir.IntType(8), INT32: I32}
+
+
+def _vector(kinds: Any) -> Any:
+    """The SIMD type of the view or job that is a function's first argument."""
+    return Lanes(kinds[0].number).vector
+
+
+def _shaped(element: Any, like: Any) -> Any:
+    return ir.VectorType(element, like.count) if isinstance(like, ir.VectorType) else element
+
+
+def _by_element(
+    builder: Builder, code: Value, elements: dict[int, Any], like: Any, emit: Callable[[Any], Any]
+) -> list[Value]:
+    """Branch on an array's element type, and emit code for each. `like` has the kernel's own."""
+    own, after = builder.append_basic_block(), builder.append_basic_block()
+    switch, results = builder.switch(code, own), []
+    for case, element in [(None, None), *elements.items()]:
+        if case is not None and _shaped(element, like) == like:
+            continue
+        block = own if case is None else builder.append_basic_block()
+        if case is not None:
+            switch.add_case(I64(case), block)
+        builder.position_at_end(block)
+        results.append((emit(like if case is None else _shaped(element, like)) or [], block))
+        builder.branch(after)
+    builder.position_at_end(after)
+    joined = [builder.phi(like) for _ in results[0][0]]
+    for values, block in results:
+        for phi, value in zip(joined, values, strict=True):
+            phi.add_incoming(value, block)
+    return joined
+
+
+def _read(builder: Builder, address: Value, kind: Any) -> Value:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _write(builder: Builder, address: Value, value: Value) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def _converted(builder: Builder, value: Value, like: Any) -> Value:
+    is_byte = getattr(value.type, "element", value.type) == ir.IntType(8)
+    return builder.uitofp(value, like) if is_byte else builder.fpext(value, like)
+
+
+def _fetch(builder: Builder, code: Value, addresses: list[Value], like: Any) -> list[Value]:
+    def emit(kind: Any) -> list[Value]:
+        return [_converted(builder, _read(builder, address, kind), like) for address in addresses]
+
+    return _by_element(builder, code, LOADED, like, emit)
+
+
+def _put(builder: Builder, code: Value, address: Value, value: Value) -> None:
+    def emit(kind: Any) -> None:
+        _write(builder, address, value if kind == value.type else builder.fptosi(value, kind))
+
+    _by_element(builder, code, STORED, value.type, emit)
+
+
+def _prefetch(builder: Builder, address: Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), I32(0), I32(2), I32(1)])
+
+
+def _transposed(builder: Builder, vectors: list[Value]) -> list[Value]:
+    """By the shuffles that processors have: within pieces of 128 bits, then of whole pieces."""
+    count = len(vectors)
+    piece = count * 16 // VECTOR_BYTES
+
+    def shuffle(a: Value, b: Value, picks: list[int]) -> Value:
+        return builder.shuffle_vector(a, b, ir.VectorType(I32, count)(picks))
+
+    def interleaved(group: list[Value]) -> list[Value]:
+        return [
+            shuffle(
+                group[k // 2],
+                group[(k + piece) // 2],
+                [
+                    i - i % piece + (k % 2 * piece + i % piece) // 2 + i % 2 * count
+                    for i in range(count)
+                ],
+            )
+            for k in range(piece)
+        ]
+
+    def dealt(group: list[Value]) -> list[Value]:
+        pairs = list(zip(group[::2], group[1::2], strict=True))
+        return [
+            shuffle(a, b, [i for i in range(2 * count) if i // piece % 2 == odd])
+            for odd in (0, 1)
+            for a, b in pairs
+        ]
+
+    vectors = list(vectors)
+    for start in range(0, count, piece):
+        for _ in range(piece.bit_length() - 1):
+            vectors[start : start + piece] = interleaved(vectors[start : start + piece])
+    for start in range(piece):
+        for _ in range((count // piece).bit_length() - 1):
+            vectors[start::piece] = dealt(vectors[start::piece])
+    return vectors
+
+
+def _spaced(builder: Builder, first: Value, steps: list[Value], count: int) -> list[Value]:
+    addresses = [first]
+    for i in range(count - 1):
+        addresses.append(builder.add(addresses[-1], steps[i % len(steps)]))
+    return addresses
+
+
+@builtin(types.void)
+def _load_tile(builder: Builder, kinds: Any, *args: Value) -> Any:
+    """From L consecutive numbers of each of L problems, fill the first `count` of L slots."""
+    _, code, address, lane, slot, to_odd, to_even, count = args
+    vector = _vector(kinds)
+    rows = _fetch(builder, code, _spaced(builder, address, [lane], vector.count), vector)
+    after = builder.append_basic_block()
+    for i, value in enumerate(_transposed(builder, rows)):
+        _write(builder, slot, value)
+        more = builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed(">", count, I64(i + 1)), more, after)
+        builder.position_at_end(more)
+        slot = builder.add(slot, to_even if i % 2 else to_odd)
+    builder.branch(after)
+    builder.position_at_end(after)
+
+
+@builtin(types.void)
+def _prefetch_tile(builder: Builder, kinds: Any, _: Value, address: Value, step: Value) -> Any:
+    for place in _spaced(builder, address, [step], _vector(kinds).count):
+        _prefetch(builder, place)
+
+
+@builtin(types.void)
+def _store_tile(builder: Builder, kinds: Any, *args: Value) -> Any:
+    _, address, lane, slot, to_odd, to_even = args
+    vector = _vector(kinds)
+    slots = _spaced(builder, slot, [to_odd, to_even], vector.count)
+    targets = _spaced(builder, address, [lane], vector.count)
+    rows = [_read(builder, place, vector) for place in slots]
+    for target, value in zip(targets, _transposed(builder, rows), strict=True):
+        _write(builder, target, value)
+
+
+@builtin(types.void)
+def _load_vector(builder: Builder, kinds: Any, *args: Value) -> Any:
+    _, code, address, ahead, slot = args
+    _prefetch(builder, builder.add(address, ahead))
+    _write(builder, slot, *_fetch(builder, code, [address], _vector(kinds)))
+
+
+@builtin(types.void)
+def _store_vector(builder: Builder, kinds: Any, _: Value, code: Value, *places: Value) -> Any:
+    _put(builder, code, places[0], _read(builder, places[1], _vector(kinds)))
+
+
+@builtin(types.void)
+def _load_everywhere(builder: Builder, kinds: Any, _: Value, code: Value, *places: Value) -> Any:
+    def emit(kind: Any) -> None:
+        number = _converted(builder, _read(builder, places[0], kind), _vector(kinds).element)
+        _write(builder, places[1], splat(builder, _vector(kinds), number))
+
+    _by_element(builder, code, LOADED, _vector(kinds).element, emit)
+
+
+@builtin(types.void)
+def _scatter(
+    builder: Builder, kinds: Any, _: Value, address: Value, lane: Value, slot: Value
+) -> Any:
+    vector = _vector(kinds)
+    for i, target in enumerate(_spaced(builder, address, [lane], vector.count)):
+        source = builder.add(slot, I64(i * VECTOR_BYTES // vector.count))
+        _write(builder, target, _read(builder, source, vector.element))
+
+
+@builtin(types.void)
+def load_number(builder: Builder, kinds: Any, _: Value, code: Value, *places: Value) -> Any:
+    _write(builder, places[1], *_fetch(builder, code, [places[0]], _vector(kinds).element))
+
+
+@builtin(types.void)
+def _store_number(builder: Builder, kinds: Any, _: Value, code: Value, *places: Value) -> Any:
+    _put(builder, code, places[0], _read(builder, places[1], _vector(kinds).element))
+
+
+@subroutine
+def load(job: Any, view: Any, start: int, rows: int) -> None:
+    """Fill a view's matrix. For one that is streamed, take that many rows from `start` on.
+
+    Lanes and responses beyond the batch get copies of the first.
+    """
+    L, code, size, lane, odd = (
+        lane_count(job),
+        view.element,
+        view.element_bytes,
+        view.lane,
+        view.odd,
+    )
+    count, runs = view.count + rows * view.count_per_row, view.runs + rows * view.runs_per_row
+    first, step, gap = view.address + start * view.row, view.step, view.gap
+    if start == 0:
+        view.cursor = first + view.ahead
+    for run in range(runs):
+        source = 0 if view.by_response and run >= job.responses else run
+        lanes = min(L, job.lanes - source * view.ragged) if lane else 1
+        address, slot = first + source * view.jump, address_of(job) + view.offset + run * view.leap
+        left = count
+        if lanes == L and step == size << odd:
+            # A tile may read past the run, but never past the array.
+            while left > 2 and address <= view.last_tile:
+                to_odd = VECTOR_BYTES if odd else gap
+                _load_tile(job, code, address, lane, slot, to_odd, gap - VECTOR_BYTES * odd, left)
+                if view.is_dense:
+                    _prefetch_tile(job, view.cursor, min(L, left) * size)
+                    view.cursor += min(L, left) * size * L
+                else:
+                    _prefetch_tile(job, address + view.ahead, lane)
+                address, slot, left = address + L * size, slot + (L >> odd) * gap, left - L
+        for part in range(odd + 1 if left > 0 else 0):
+            at, here = address + part * size, slot + part * VECTOR_BYTES
+            if lanes == L and lane == size:
+                for k in range(left >> odd):
+                    _load_vector(job, code, at + k * step, view.ahead, here + k * gap)
+            else:
+                for k in range(left >> odd):
+                    _load_everywhere(job, code, at + k * step, here + k * gap)
+                for _ in range(1, lanes):
+                    at, here = at + lane, here + VECTOR_BYTES // L
+                    for k in range(left >> odd):
+                        load_number(job, code, at + k * step, here + k * gap)
+
+
+@subroutine
+def store(job: Any, view: Any, only: int) -> None:
+    """If `only` is L i + j and not negative, store lane i alone, as the item's problem j."""
+    L, code, size, lane, odd = (
+        lane_count(job),
+        view.element,
+        view.element_bytes,
+        view.lane,
+        view.odd,
+    )
+    count, step, gap = view.count, view.step, view.gap
+    for run in range(min(view.runs, job.responses) if view.by_response else view.runs):
+        lanes = min(L, job.lanes - run * view.ragged) if lane and only < 0 else 1
+        address = view.address + run * view.jump
+        slot = address_of(job) + view.offset + run * view.leap
+        if only >= 0:
+            address, slot = address + only % L * lane, slot + only // L * (VECTOR_BYTES // L)
+        if lanes == L and step == size << odd and count >= L and code >= FLOAT32:
+            for start in range(0, count, L):
+                k, to_odd = min(start, count - L), VECTOR_BYTES if odd else gap
+                here = slot + (k >> odd) * gap
+                _store_tile(job, address + k * size, lane, here, to_odd, gap - VECTOR_BYTES * odd)
+            continue
+        for k in range(count):
+            at = address + (k >> odd) * step + (k & odd) * size
+            here = slot + (k >> odd) * gap + (k & odd) * VECTOR_BYTES
+            if lanes == L and lane == size:
+                _store_vector(job, code, at, here)
+            elif lanes == L and code >= FLOAT32:
+                _scatter(job, at, lane, here)
+            else:
+                for i in range(lanes):
+                    _store_number(job, code, at + i * lane, here + i * (VECTOR_BYTES // L))

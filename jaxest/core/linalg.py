@@ -1,0 +1,67 @@
+"""Factorisations of batches of matrices. They count as constants under differentiation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxest.core.arrays import identity_like
+from jaxest.core.batches import batch_shape
+from jaxest.core.portable import library, reduction
+from jaxest.core.primitive import BatchedPrimitive
+from jaxest.core.route import Route
+
+
+def cholesky(matrix: Array) -> Array:
+    """The upper R with RᴴR = matrix. Unless that is definite, R has NaN or 0 on its diagonal."""
+    return _cholesky((matrix,), matrix.ndim - 2)[0]
+
+
+def divide(B: Array, R: Array) -> Array:
+    """BR⁻¹, for an upper triangular R with a real diagonal."""
+    return _divide((B, R), B.ndim - 2)[0]
+
+
+def upper_inverse(R: Array) -> Array:
+    return divide(identity_like(R), R)
+
+
+def qr(A: Array) -> tuple[Array, Array]:
+    """A = QR at any shape and rank, with a square R whose diagonal is not negative.
+
+    The columns of Q are orthonormal, except that they may be zero where R's diagonal is.
+    """
+    return _qr((A,), A.ndim - 2)
+
+
+def svd(A: Array) -> tuple[Array, Array]:
+    """The singular values of a square matrix, in any order, and its right singular vectors."""
+    return _svd((A,), A.ndim - 2)
+
+
+def _result_shapes(name: str, operands: Any, ndim: int) -> tuple[Any, ...]:
+    (n, p), dtype = operands[0].shape[-2:], operands[0].dtype
+    matrix, square, values = ((n, p), dtype), ((p, p), dtype), ((p,), np.finfo(dtype).dtype)
+    results = {"qr": [matrix, square], "svd": [values, square]}.get(name, [matrix])
+    batch = batch_shape(operands, ndim)
+    return tuple(jax.ShapeDtypeStruct(batch + shape, dtype) for shape, dtype in results)
+
+
+def _operation(name: str, portable: Callable[..., Any]) -> BatchedPrimitive:
+    def implementation(operands: tuple[Array, ...], ndim: int, route: Route) -> tuple[Array, ...]:
+        shapes, kernels = _result_shapes(name, operands, ndim), route.kernels("factorisations")
+        if kernels is not None and kernels.suit(shapes[0].shape[:ndim], operands[0].shape[-2:]):
+            return tuple(kernels.run(name, operands, shapes))
+        return tuple(jax.tree.leaves(portable(*operands)))
+
+    shapes = functools.partial(_result_shapes, name)
+    return BatchedPrimitive(f"jaxest_{name}", implementation, shapes)
+
+
+_cholesky = _operation("cholesky", library.cholesky)
+_divide = _operation("divide", library.divide)
+_qr = _operation("qr", reduction.orthogonal_factors)
+_svd = _operation("svd", lambda A: library.svd(A)[1:])

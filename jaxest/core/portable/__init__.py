@@ -1,0 +1,1 @@
+"""The portable route: whole matrices and library calls, for any device and for wide problems."""

@@ -1,0 +1,81 @@
+"""The array library's own factorisations, with one behaviour for NumPy and JAX.
+
+On the CPU they go one matrix at a time. NumPy raises for a whole batch if one matrix fails, and
+jaxlib's batched calls can deadlock when two of them run side by side.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxest.core.arrays import conj, finite, hermitian, namespace, pad_end
+
+
+def _for_each(in_numpy: Callable[..., Any], in_jax: Callable[..., Any], *matrices: Array) -> Any:
+    xp, batch = namespace(*matrices), np.broadcast_shapes(*(a.shape[:-2] for a in matrices))
+    count = math.prod(batch)
+    flat = [
+        xp.broadcast_to(a, batch + a.shape[-2:]).reshape(count, *a.shape[-2:]) for a in matrices
+    ]
+    if xp is np:
+        # An empty batch still needs the shapes of its results.
+        each = [
+            in_numpy(*(a[i] if count else np.ones(a.shape[1:], a.dtype) for a in flat))
+            for i in range(max(count, 1))
+        ]
+        results = jax.tree.map(
+            lambda *parts: np.stack(parts)[:count] if count != 1 else parts[0][None], *each
+        )
+    elif count == 1:
+        results = in_jax(*flat)
+    else:
+        results = lax.platform_dependent(
+            *flat, cpu=lambda *flat: lax.map(lambda one: in_jax(*one), flat), default=in_jax
+        )
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
+
+
+def cholesky(matrix: Array) -> Array:
+    def in_numpy(matrix: np.ndarray) -> np.ndarray:
+        try:
+            return np.linalg.cholesky(matrix)
+        except np.linalg.LinAlgError:
+            return np.full_like(matrix, np.nan)
+
+    in_jax = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
+    return hermitian(_for_each(in_numpy, in_jax, matrix))
+
+
+def divide(B: Array, R: Array) -> Array:
+    """BR⁻¹, by substitution."""
+
+    def in_numpy(B: np.ndarray, R: np.ndarray) -> np.ndarray:
+        from scipy.linalg import get_blas_funcs  # slow to import
+
+        return np.asarray(get_blas_funcs("trsm", (B, R))(1, R.T, B.T, lower=True).T)
+
+    return _for_each(in_numpy, lambda B, R: lax.linalg.triangular_solve(R, B), B, R)
+
+
+def qr(A: Array) -> tuple[Array, Array]:
+    """By Householder reflections, with a square R whose diagonal is not negative."""
+    Q, R = _for_each(lambda A: tuple(np.linalg.qr(A)), lambda A: tuple(jnp.linalg.qr(A)), A)
+    xp, missing = namespace(A), A.shape[-1] - R.shape[-2]
+    signs = xp.where(R.diagonal(axis1=-2, axis2=-1).real < 0, -1, 1).astype(A.dtype)
+    return pad_end(Q * signs[..., None, :], -1, missing), pad_end(R * signs[..., None], -2, missing)
+
+
+def svd(A: Array) -> tuple[Array, Array, Array]:
+    """U, the singular values from the largest down, and V. NaN and inf count as zeros."""
+    U, values, Vh = _for_each(
+        lambda A: tuple(np.linalg.svd(A, full_matrices=False)),
+        lambda A: tuple(jnp.linalg.svd(A, full_matrices=False)),
+        finite(A),
+    )
+    return U, values, conj(Vh.mT)

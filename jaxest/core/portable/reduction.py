@@ -1,0 +1,106 @@
+"""From rows to their triangle: CholeskyQR2 where that suffices, and otherwise Householder's QR."""
+
+import numpy as np
+from jax import Array
+
+from jaxest.core.arrays import (
+    abs2,
+    branch,
+    conj,
+    hermitian,
+    identity_like,
+    joined,
+    namespace,
+    pad_end,
+    total,
+)
+from jaxest.core.portable import library
+from jaxest.core.product import matmul, matvec
+from jaxest.core.sums import BLOCK, length
+from jaxest.core.types import Rows, Triangle, used, weighted
+from jaxest.status import Status, flag
+
+QR_ROWS = 64  # of the blocks of a long matrix. Past 128, cuSOLVER forms Q one problem at a time.
+
+
+def cross(a: Array, b: Array) -> Array:
+    """aᴴb, summed by blocks of rows so that its rounding does not grow with their number."""
+    height = max(BLOCK, 4 * a.shape[-1])
+    rest = a.shape[-2] % height
+    terms = [matmul(hermitian(a[..., :rest, :]), b[..., :rest, :])]
+    if blocks := a.shape[-2] // height:
+        a, b = (
+            x[..., rest:, :].reshape(*x.shape[:-2], blocks, height, x.shape[-1]) for x in (a, b)
+        )
+        terms.append(namespace(a).moveaxis(matmul(hermitian(a), b), -3, -1).copy().sum(-1))
+    return total(terms)
+
+
+def _by_reflections(A: Array) -> tuple[Array, Array]:
+    """A long matrix goes by blocks, whose triangles are then stacked and factored in turn."""
+    *batch, n, p = A.shape
+    height = max(QR_ROWS, 4 * p)
+    if n <= 2 * height:
+        return library.qr(A)
+    blocks = -(-n // height)
+    inner, triangles = library.qr(pad_end(A, -2, -n % height).reshape(*batch, blocks, height, p))
+    outer, R = _by_reflections(triangles.reshape(*batch, blocks * p, p))
+    Q = inner @ outer.reshape(*batch, blocks, p, p)
+    return Q.reshape(*batch, blocks * height, p)[..., :n, :], R
+
+
+def orthogonal_factors(A: Array) -> tuple[Array, Array]:
+    """Q and R, for a finite A of any rank and range."""
+    (n, p), info = A.shape[-2:], np.finfo(A.dtype)
+    if n < p:
+        return _by_reflections(A)
+
+    # Substitution keeps QR = A whatever R is, so only Q's orthogonality is left to check.
+    first = library.cholesky(cross(A, A))
+    rough = library.divide(A, first)
+    gram = cross(rough, rough)
+
+    def again() -> tuple[Array, Array]:
+        second = library.cholesky(gram)
+        return library.divide(rough, second), second @ first
+
+    loss = abs2(gram - identity_like(gram)).sum((-2, -1))
+    in_range = first.diagonal(axis1=-2, axis2=-1).real > (info.tiny / info.eps) ** 0.5
+    return branch((loss < 0.25).all() & in_range.all(), again, lambda: _by_reflections(A))
+
+
+def reduce(rows: Rows) -> Triangle:
+    """A design that its responses share is factored once."""
+    xp, dtype, w = namespace(*rows), rows.dtype, rows.weight()
+    status = xp.zeros((1,) * (rows.y.ndim - 1), np.int8) if rows.status is None else rows.status
+    X, y = xp.asarray(rows.X, dtype), xp.asarray(rows.y, dtype)
+    if w is not None:
+        status = xp.maximum(status, flag((w < 0).any(-1), Status.INVALID_COVARIANCE))
+        root = xp.sqrt(w)
+        X, y = root[..., None] * used(w[..., None], X), root * used(w, y)
+
+    # A design that fails gets a harmless stand-in, so that it costs its neighbours no time.
+    valid = xp.isfinite(X).all((-2, -1), keepdims=True)
+    valid_in_use = valid & (X != 0).any((-2, -1), keepdims=True)
+    Q, R = orthogonal_factors(xp.where(valid_in_use, X, xp.eye(*X.shape[-2:], dtype=dtype)))
+    Q, R = (
+        xp.where(valid_in_use, Q, 0),
+        xp.where(valid_in_use, R, xp.where(valid, 0, xp.nan).astype(dtype)),
+    )
+    c = cross(Q, y[..., None])[..., 0]
+    rest = length(y - matvec(Q, c))[..., None].astype(dtype)
+    logs = rows.log_weights().sum(-1)
+    return Triangle(pad_end(R, -2, 1), joined([c, rest], -1), rows.nobs(), logs, status)
+
+
+def spread(rows: Rows) -> tuple[Array, Array]:
+    """The weighted mean of y, and its norm about that mean."""
+    xp, w, y = namespace(*rows), rows.weight(), rows.y.astype(rows.dtype)
+    ones = xp.ones(y.shape[-1:], y.dtype) if rows.constant is None else rows.constant
+    root = None if w is None else xp.sqrt(w)
+    ones, y = weighted(root, used(w, ones)), weighted(root, used(w, y))
+    size = length(ones)
+    direction = ones / size[..., None]
+    along = (conj(direction) * y).sum(-1)
+    rest = length(y - along[..., None] * direction)
+    return along / size, xp.where(rest < 16 * np.finfo(y.dtype).eps * abs(along), 0, rest)

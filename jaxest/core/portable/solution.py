@@ -1,0 +1,161 @@
+"""From a triangle and a prior to the solution: `core.algebra` and `core.rank` by whole matrices."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxest.core.arrays import (
+    abs2,
+    as_diagonal,
+    branch,
+    finite,
+    hermitian,
+    identity_like,
+    joined,
+    namespace,
+    or_nan,
+    real_diagonal,
+    trailing,
+)
+from jaxest.core.portable import library
+from jaxest.core.product import matvec
+from jaxest.core.rank import CUTOFF, is_clearly_full
+from jaxest.core.sums import length
+from jaxest.core.types import Prior, Triangle
+from jaxest.status import Status, flag, has_estimate
+
+
+class Inverse(NamedTuple):
+    """With t = rangeᴴc for the projected response c, the estimate is factor[:, :rank] @ t."""
+
+    factor: Array  # (..., p, p), as in `Solution`
+    range: Array  # (..., p, p): the fitted part of c is range @ t
+    penalty: Array  # (..., p, p): the penalised part of z is penalty @ t
+    logdet: Array
+    inflation: Array
+    rank: Array
+
+
+def solve(triangle: Triangle, prior: Prior | None, designs: tuple[int, ...]) -> dict[str, Array]:
+    """The members of a `Solution`, but for the spread and its centre."""
+    xp, p = namespace(*triangle), triangle.R.shape[-1]
+    R = xp.broadcast_to(triangle.R[..., :p, :], (*designs, p, p))
+    sizes, empty = length(R.mT), triangle.nobs == 0
+    design_status = xp.maximum(
+        xp.maximum(triangle.row_status, flag(~xp.isfinite(sizes).all(-1), Status.NONFINITE)),
+        flag(empty if prior is None else empty & prior.flat.any(-1), Status.NO_DATA),
+    )
+    live = has_estimate(design_status)
+    R, sizes = xp.where(live[..., None, None], R, identity_like(R)), finite(sizes)
+    inverse = _invert(R, prior)
+
+    c, mean = triangle.projection[..., :p], None if prior is None else prior.mean
+    c = c if mean is None else c - matvec(R, mean)
+    t = matvec(hermitian(inverse.range), c)
+    coef = shift = matvec(inverse.factor, t)
+    if mean is not None:
+        coef = mean + shift
+    residual = xp.hypot(triangle.projection[..., p].real, length(c - matvec(inverse.range, t)))
+    size = residual + (sizes * abs(coef)).sum(-1)
+    status = xp.maximum(design_status, flag(inverse.rank < p, Status.RANK_DEFICIENT))
+    status = xp.maximum(status, flag(live & ~xp.isfinite(size), Status.NONFINITE))
+
+    own = {"coef": coef, "shift": shift, "residual_norm": residual, "rss": residual**2}
+    own["misfit"] = residual**2 + abs2(matvec(inverse.penalty, t)).sum(-1)
+    own["rounding"] = size * np.finfo(R.dtype).eps
+    shared = {"factor": inverse.factor, "logdet": inverse.logdet}
+    shared["cond"] = xp.sqrt(xp.maximum(inverse.inflation - (p - 1), 1))
+    return {
+        **{name: or_nan(value, has_estimate(status)) for name, value in own.items()},
+        **{name: or_nan(value, live) for name, value in shared.items()},
+        "status": status,
+        "rank": xp.where(live, inverse.rank, 0),
+        "nobs": triangle.nobs,
+        "log_weights": triangle.log_weights,
+    }
+
+
+def _invert(R: Array, prior: Prior | None) -> Inverse:
+    xp, p, sizes = namespace(R), R.shape[-1], length(R.mT)
+    if prior is None:
+        basis, flat = None, xp.ones(sizes.shape, bool)
+        F = library.divide(identity_like(R), R)
+        inflation = abs2(sizes[..., None] * F).sum((-2, -1))
+        logdet, rank = xp.zeros_like(inflation), xp.full(inflation.shape, p, np.int32)
+        regular = Inverse(F, identity_like(R), xp.zeros_like(R), logdet, inflation, rank)
+    else:
+        basis = as_diagonal(prior.root) if prior.is_diagonal else prior.root
+        basis = xp.broadcast_to(basis.astype(R.dtype), R.shape)
+        flat, sizes = (
+            xp.broadcast_to(prior.flat, sizes.shape),
+            length((sizes[..., None] * basis).mT),
+        )
+        regular = _with_prior(R, basis, ~flat, sizes)
+    doubtful = flat.any(-1) & ~is_clearly_full(regular.inflation, p, float(np.finfo(R.dtype).eps))
+
+    def reveal_rank() -> Any:
+        reduced = _minimum_norm(R, basis, flat, sizes)
+        deficient = doubtful & (reduced.rank < p)
+        return jax.tree.map(lambda a, b: xp.where(trailing(deficient, a), a, b), reduced, regular)
+
+    return branch(doubtful.any(), reveal_rank, lambda: regular)
+
+
+def _sorted_qr(A: Array) -> tuple[Array, Array]:
+    """Reflections keep small rows accurate beside huge ones only if the huge ones come first."""
+    xp = namespace(A)
+    order = xp.argsort(-abs(A).max(-1), axis=-1)[..., None]
+    Q, R = library.qr(xp.take_along_axis(A, order, axis=-2))
+    return xp.take_along_axis(Q, xp.argsort(order, axis=-2), axis=-2), R
+
+
+def _with_prior(R: Array, basis: Array, proper: Array, sizes: Array) -> Inverse:
+    """QR of the data's rows stacked on a unit row for each proper coordinate."""
+    xp, p, proper = namespace(R), R.shape[-1], proper.astype(sizes.dtype)
+    Q, T = _sorted_qr(joined([R @ basis, as_diagonal(proper).astype(R.dtype)], -2))
+    F = library.divide(identity_like(T), T)
+    logdet = 2 * xp.log(real_diagonal(T)).sum(-1)
+    inflation = abs2(xp.hypot(sizes, proper)[..., None] * F).sum((-2, -1))
+    rank = xp.full(logdet.shape, p, np.int32)
+    return Inverse(basis @ F, Q[..., :p, :], Q[..., p:, :], logdet, inflation, rank)
+
+
+def _minimum_norm(R: Array, basis: Array | None, flat: Array, sizes: Array) -> Inverse:
+    """Find the flat directions that the data leave open, and solve orthogonally to them."""
+    xp, p, eps = namespace(R), R.shape[-1], np.finfo(R.dtype).eps
+    index, scale = xp.arange(p, dtype=sizes.dtype), xp.where(flat & (sizes > 0), sizes, 1)
+    if basis is None:
+        matrix = R / scale[..., None, :]
+    else:
+        # Directions with a prior get singular values of their own, distinct and above the rest.
+        own = as_diagonal(xp.where(flat, 0, p + 1 + index)).astype(R.dtype)
+        matrix = joined([R @ basis * (flat / scale)[..., None, :], own], -2)
+    U, values, V = library.svd(matrix)
+    proper = index < (~flat).sum(-1, keepdims=True)
+    cutoff = CUTOFF * eps * xp.where(proper, 1, values).max(-1, keepdims=True).clip(min=1)
+    kept, directions = values > cutoff, V / scale[..., None]
+    columns = kept[..., None, :]
+
+    # Rounding in the null vectors would be blown up by the scales, and mark every error infinite.
+    null = xp.where(columns, 0, V)
+    noise = xp.minimum(cutoff / xp.where(kept, values, xp.inf).min(-1, keepdims=True), eps**0.5)
+    null = xp.where((length(null) > noise)[..., None], null, 0) / scale[..., None]
+
+    if basis is None:
+        factor, unused = directions * xp.where(kept, 1 / values, 0)[..., None, :], cutoff[..., 0]
+        inverse = Inverse(factor, U, xp.zeros_like(R), xp.zeros_like(unused), unused, unused)
+    else:
+        null = basis @ null
+        inverse = _with_prior(R, xp.where(columns, basis @ directions, 0), proper | ~kept, sizes)
+    null = xp.where(columns, 0, _sorted_qr(null[..., ::-1])[0][..., ::-1])
+    factor = inverse.factor
+    for _ in range(2):  # the first round leaves ε of what it removed, which can be most of all
+        factor = factor - null @ (hermitian(null) @ factor)
+    return inverse._replace(
+        factor=xp.where(columns, factor, null),
+        range=xp.where(columns, inverse.range, 0),
+        inflation=xp.full_like(inverse.inflation, xp.inf),
+        rank=kept.sum(-1, dtype=np.int32),
+    )

@@ -59,7 +59,8 @@ class EstimationWarning(RuntimeWarning):
 class EstimationError(np.linalg.LinAlgError):
     """Raised by `Fit.raise_if_failed`. It is a `ValueError`.
 
-    >>>     >>> jaxest.lse([[1]], jnp.array([jnp.nan])).raise_if_failed()  # doctest: +ELLIPSIS
+    >>> import jax.numpy as jnp
+    >>> jaxest.lse([[1]], jnp.array([jnp.nan])).raise_if_failed()  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     jaxest.status.EstimationError: 1 of 1 problems are not OK: 1 NONFINITE ...
     """

@@ -34,9 +34,10 @@ from jaxest.core.entries import (
 def set_diagonal(M: Matrix, value: float) -> None:
     """That value on the diagonal, and zeros elsewhere."""
     rows, columns = M.shape
+    zero = full(M[0, 0], 0.0)
     for i in range(rows):
         for j in range(columns):
-            M[i, j] = full(M[i, j], value if i == j else 0.0)
+            M[i, j] = zero + value if i == j else zero
 
 
 def hypot(a: Entry, b: Entry) -> Real:
@@ -53,6 +54,14 @@ def length(M: Matrix, j: int, rows: int) -> Real:
     for i in range(rows):
         total = total + abs2(M[i, j] * scale)
     return sqrt(total) / scale
+
+
+def add_exactly(sums: Matrix, j: int, term: Entry) -> None:
+    """Kahan's summation: row 0 has the sums, and row 1 what rounding has dropped from them."""
+    term = term + sums[1, j]
+    new = sums[0, j] + term
+    sums[1, j] = term - (new - sums[0, j])
+    sums[0, j] = new
 
 
 def negligible(like: Entry) -> float:

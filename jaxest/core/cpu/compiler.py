@@ -23,7 +23,7 @@ _subroutines: Any = weakref.WeakKeyDictionary()  # those that each library has s
 _loaded: list[Any] = []
 
 
-def subroutine(function: F) -> F:
+def subroutine(function: F, attributes: tuple[str, ...] = ("optsize",)) -> F:
     """Let kernels call a function, whose annotation gives the type of its result.
 
     It is compiled into its kernel's own library. Numba's `register_jitable` makes a library per
@@ -54,11 +54,17 @@ def subroutine(function: F) -> F:
                 library,
             ).fndesc
             # Its loops are on whole vectors already. Unrolling them would only cost time.
-            library.get_function(description.mangled_name).add_function_attribute("optsize")
+            for attribute in attributes:
+                library.get_function(description.mangled_name).add_function_attribute(attribute)
         return context.call_internal(builder, known[function, signature], signature, args)
 
     define(function, result, lower, [types.VarArg(types.Any)])
     return function
+
+
+def apart(function: F) -> F:
+    """A subroutine that is never inlined."""
+    return subroutine(function, ("optsize", "noinline"))
 
 
 for _module in algebra, rank:

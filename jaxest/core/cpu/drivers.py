@@ -226,7 +226,7 @@ def _fields(layouts: dict[str, Layout], request: Request, grid: Grid) -> dict[st
         "flat sizes basis_sizes null": (1, p),
         "peaks scales row": (1, width),
         "weights mask": (1, height),
-        "log_sums origins": (1, 2),
+        "log_sums origins": (2, 1),
         "centre spread misfit_norm rss residual_norm misfit rounding status": (k, 1),
         "nobs given_status row_status design_status inflation logdet cond rank": (1, 1),
     }

@@ -13,7 +13,7 @@ from jaxest.core.cpu.memory import record_at
 from jaxest.core.cpu.planning import Grid, Layout, Operand, Part, batch_axes, plan
 from jaxest.core.cpu.projection import orthogonalise
 from jaxest.core.cpu.target import block_rows, lane_count
-from jaxest.core.cpu.worker import advance, join, transfer_all
+from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
 from jaxest.core.entries import epsilon, full, larger, unit
 from jaxest.core.route import cores
 
@@ -38,7 +38,7 @@ def factorise(shared: Any) -> None:
     while advance(job):
         for block in range(job.Q.shape[0]):  # for the rows that only fill up a block
             job.Q[block] = 0.0
-        transfer_all(job, INPUT, -1)
+        load_inputs(job)
         if job.operation == CHOLESKY:
             algebra.cholesky(job.matrix)
         elif job.operation == DIVIDE:
@@ -47,7 +47,7 @@ def factorise(shared: Any) -> None:
             orthogonalise(job.Q, job.square, job.sums, False)
         else:
             _singular_values(job)
-        transfer_all(job, OUTPUT, -1)
+        store_outputs(job, -1)
 
 
 @subroutine

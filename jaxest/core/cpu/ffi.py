@@ -22,24 +22,9 @@ from jaxest.core.cpu.memory import I64, WORDS, address_of, atomic_add, record_at
 TARGET = "jaxest"
 # From jaxlib's xla/ffi/api/c_api.h, at this version: the words of the structures that are used.
 MAJOR, MINOR = 0, 3
-EXTENSION, API, CONTEXT, ARGUMENT_COUNT, ARGUMENTS, RESULTS, ATTRIBUTES, FUTURE = (
-    1,
-    2,
-    3,
-    7,
-    9,
-    14,
-    20,
-    21,
-)
-API_VERSION, CREATE_ERROR, DESTROY_ERROR, SCHEDULE, CREATE_FUTURE, SET_AVAILABLE = (
-    4,
-    6,
-    8,
-    17,
-    19,
-    20,
-)
+EXTENSION, API, CONTEXT, ARGUMENTS, RESULTS, ATTRIBUTES, FUTURE = 1, 2, 3, 9, 14, 20, 21
+API_VERSION, CREATE_ERROR, DESTROY_ERROR = 4, 6, 8
+SCHEDULE, CREATE_FUTURE, SET_AVAILABLE = 17, 19, 20
 METADATA_TYPE, BUFFER_DATA, ARRAY_SIZE, ARRAY_DATA, FAILED_PRECONDITION = 1, 3, 1, 2, 9
 
 LAST_TILE = VIEW.index("last_tile") - VIEW.index("address")
@@ -87,7 +72,7 @@ def _task(job: Any) -> None:
 
 def _handler(like_a_job: Any) -> int:
     frame = words_at(address_of(like_a_job))
-    known = frame[0] >= 8 * (ATTRIBUTES + 1)
+    known = frame[0] >= 8 * (ATTRIBUTES + 1)  # XLA's stated size leaves out the future
     if frame[EXTENSION] and words_at(frame[EXTENSION])[1] & 0xFFFFFFFF == METADATA_TYPE:
         # At registration, XLA asks for our version, and refuses one that it does not support.
         metadata = words_at(words_at(frame[EXTENSION])[3])
@@ -96,19 +81,18 @@ def _handler(like_a_job: Any) -> int:
         return 0
 
     api, attribute = words_at(frame[API]), words_at(words_at(frame[ATTRIBUTES])[0])
-    source, inputs = words_at(attribute[ARRAY_DATA]), frame[ARGUMENT_COUNT]
-    given = record_at(like_a_job, attribute[ARRAY_DATA])
+    source, given = words_at(attribute[ARRAY_DATA]), record_at(like_a_job, attribute[ARRAY_DATA])
     if api[API_VERSION] & 0xFFFFFFFF != MAJOR or not _known_addresses()[given.kernel]:
         return int(_call(api[CREATE_ERROR], _structure(_known_addresses()[1], FAILED_PRECONDITION)))
 
     # The job and its workers' matrices live in the last result.
     arguments, results = words_at(frame[ARGUMENTS]), words_at(frame[RESULTS])
-    job = record_at(given, words_at(results[given.arrays - inputs])[BUFFER_DATA])
+    job = record_at(given, words_at(results[given.arrays - given.inputs])[BUFFER_DATA])
     words = words_at(address_of(job))
     for i in range(attribute[ARRAY_SIZE]):
         words[i] = source[i]
     for i in range(job.arrays):
-        data = words_at(arguments[i] if i < inputs else results[i - inputs])[BUFFER_DATA]
+        data = words_at(arguments[i] if i < job.inputs else results[i - job.inputs])[BUFFER_DATA]
         row = job.table + job.axes + i * (job.axes + 2)
         words[row + 1] += data
         words[words[row] + LAST_TILE] += data

@@ -5,11 +5,11 @@ from typing import Any
 from jaxest.core.algebra import set_diagonal
 from jaxest.core.cpu import projection, rows, solution
 from jaxest.core.cpu.compiler import subroutine
-from jaxest.core.cpu.job import FLOAT64, INPUT, OUTPUT, Field, Kernel, fields
+from jaxest.core.cpu.job import FLOAT64, Field, Kernel, fields
 from jaxest.core.cpu.memory import address_of, lane_count, record_at, words_at
 from jaxest.core.cpu.target import VECTOR_BYTES
 from jaxest.core.cpu.transfer import load_number
-from jaxest.core.cpu.worker import advance, join, seek, transfer_all
+from jaxest.core.cpu.worker import advance, join, load_inputs, seek, store_outputs
 
 FIELDS = {
     **fields(Field.INTEGER, "n omit_nan weighted has_constant has_prior diagonal solves"),
@@ -41,7 +41,7 @@ def fit(shared: Any) -> None:
     while True:
         doubtful, more = 0, advance(job)
         if more:
-            transfer_all(job, INPUT, -1)
+            load_inputs(job)
             if job.design_items:
                 projection.reduce(job)
             else:
@@ -52,7 +52,7 @@ def fit(shared: Any) -> None:
                     solution.reveal_rank(job)
                     doubtful = 0
                 solution.finish(job)
-            transfer_all(job, OUTPUT, -1)
+            store_outputs(job, -1)
         for lane in range(L if doubtful or not more else 0):
             if doubtful >> lane & 1:
                 copy_lane(job, lane, queue, waiting)
@@ -65,7 +65,7 @@ def fit(shared: Any) -> None:
                 solution.finish(queue)
                 for i in range(waiting):
                     seek(queue, origins[i] // L)
-                    transfer_all(queue, OUTPUT, i * L + origins[i] % L)
+                    store_outputs(queue, i * L + origins[i] % L)
                 waiting = 0
         if not more:
             break

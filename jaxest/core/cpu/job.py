@@ -26,23 +26,25 @@ HEADER = (
     *ATOMIC,
     *("kernel", "api", "future"),  # for `ffi`
     *("workers", "words", "private_bytes", "copies"),  # a worker has `copies` private jobs
-    *("items", "grain", "axes", "arrays", "table"),  # a worker claims `grain` items at a time
-    *("shared", "item", "stop"),  # a worker's place
+    *("items", "grain", "axes", "table"),  # a worker claims `grain` items at a time
+    *("streamed", "inputs", "arrays"),  # where those with each role end, among the arrays
+    *("shared", "item", "stop", "index"),  # a worker's place; the index is along the first axis
     *("lanes", "responses"),  # how many are left in the batch, counted from this item's first
 )
 VIEW = (
     *("offset", "stride", "rows", "columns"),  # of the matrix; the offset is from the private job
     *("address", "last_tile"),  # of the current item, and the last at which a tile can be read
-    *("role", "element", "element_bytes", "odd"),  # `odd` is 1 if every other number is imaginary
+    *("element", "element_bytes", "odd"),  # `odd` is 1 if every other number is imaginary
     *("lane", "row"),  # the array's strides, in bytes
     # The matrix moves as runs of real numbers. In the array, runs are `jump` bytes apart and their
     # entries `step`. In the matrix, that is `leap` and `gap`.
     *("runs", "runs_per_row", "count", "count_per_row", "jump", "step", "leap", "gap"),
     *("by_response", "ragged"),  # each run is a response, with `ragged` fewer problems left
+    "is_tiled",  # a run is dense in the array, so that squares of it can be transposed in registers
     *("ahead", "is_dense", "cursor"),  # for prefetching
 )
 ABSENT, BYTE, INT32, FLOAT32, FLOAT64 = range(5)  # a view's element
-STREAMED, INPUT, OUTPUT = range(3)  # its role: the kernel loads a streamed one itself, by blocks
+STREAMED, INPUT, OUTPUT = range(3)  # an array's role: the kernel loads a streamed one by blocks
 
 
 class Field(enum.Enum):

@@ -336,9 +336,9 @@ def _across_lanes(function: Any, builder: Builder, a: Number) -> Number:
     return a
 
 
-def _emitted(emit: Any, **kind: bool) -> Any:
-    """A function of one value that only Numba can call."""
-    return _operation(emit, 1, **kind)(emit)
+def _emitted(emit: Any, arity: int = 1, **kind: bool) -> Any:
+    """A function that only Numba can call."""
+    return _operation(emit, arity, **kind)(emit)
 
 
 sum_of_lanes = _emitted(lambda builder, a: _across_lanes(_add, builder, a))
@@ -354,3 +354,11 @@ is_nan = _emitted(
 def peak(builder: Builder, a: list[Number]) -> Number:
     """The largest magnitude in a column."""
     return _tree(functools.partial(_larger, builder), [_magnitude(builder, row) for row in a])
+
+
+@functools.partial(_emitted, arity=2)
+def times_or_zero(builder: Builder, weight: Number, a: Number) -> Number:
+    """The product, but 0 for a weight of 0 whatever a is."""
+    zero = weight.re.type(None)
+    in_use = builder.fcmp_unordered("!=", weight.re, zero)
+    return a.map(lambda part: builder.select(in_use, builder.fmul(weight.re, part), zero))

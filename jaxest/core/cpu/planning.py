@@ -121,7 +121,7 @@ def plan(
     grid: Grid,
     cores: int,
 ) -> Job:
-    """`values` has each field's integer, shape or `Part`. Inputs come first among the operands."""
+    """`values` has each field's integer, shape or `Part`. Operands are in the order of roles."""
     L, lanes, responses = lane_count(dtype), grid.lane_axis, grid.response_axis
     extents = grid.extents(L)
 
@@ -167,6 +167,8 @@ def plan(
         "items": items,
         "grain": max(1, -(-items // (32 * workers))),
         "axes": len(order),
+        "streamed": sum(operand.role == STREAMED for operand in operands.values()),
+        "inputs": sum(operand.role != OUTPUT for operand in operands.values()),
         "arrays": len(operands),
         "table": kernel.words,
     }
@@ -251,7 +253,6 @@ def _view(
     item_bytes = math.prod(layout.shape[ndim:]) * layout.dtype.itemsize * L
     return {
         "last_tile": layout.end - max(0, (L - 1) * lane) - L * size,
-        "role": role,
         "element": ELEMENTS[f"{layout.dtype.kind.replace('c', 'f')}{size}"],
         "element_bytes": size,
         "odd": place.parts - 1,
@@ -265,6 +266,8 @@ def _view(
         "step": steps[inner],
         "leap": gaps[outer] * place.parts * VECTOR_BYTES,
         "gap": gaps[inner] * place.parts * VECTOR_BYTES,
+        "is_tiled": steps[inner] == layout.dtype.itemsize
+        and (role != OUTPUT or size >= 4 and layout.dtype.kind != "i"),
         "by_response": by_response,
         "ragged": L * (by_response and grid.projects),
         "ahead": ahead * max(1, AHEAD // max(1, abs(ahead))),

@@ -5,9 +5,9 @@ The responses lie across the lanes. The design is one for all, so its rows lie a
 
 from typing import Any
 
-from jaxest.core.algebra import negligible, set_diagonal
+from jaxest.core.algebra import add_exactly, negligible, set_diagonal
 from jaxest.core.cpu.compiler import subroutine
-from jaxest.core.cpu.lanes import largest_lane, peak, sum_of_lanes
+from jaxest.core.cpu.lanes import largest_lane, peak, sum_of_lanes, times_or_zero
 from jaxest.core.cpu.memory import block_height, lane_count, packed_rows, set_packed_rows
 from jaxest.core.cpu.rows import RUN, load_block, start_tallies
 from jaxest.core.cpu.transfer import load
@@ -24,15 +24,6 @@ from jaxest.core.entries import (
     unit,
     where,
 )
-
-
-@subroutine
-def add_exactly(sums: Matrix, j: int, term: Any) -> None:
-    """Kahan's summation: row 0 has the sums, and row 1 what rounding has dropped from them."""
-    term = term + sums[1, j]
-    new = sums[0, j] + term
-    sums[1, j] = term - (new - sums[0, j])
-    sums[0, j] = new
 
 
 @subroutine
@@ -83,7 +74,7 @@ def factor_design(job: Any) -> None:
     for j in range(columns):
         Q[j * blocks + blocks - 1] = 0.0
     for start in range(0, job.n, height):
-        load_block(job, start, False)
+        load_block(job, start)
         for j in range(columns):
             set_packed_rows(Q, j * blocks, start, A[j])
         set_packed_rows(job.roots, 0, start, job.weights[0])
@@ -113,8 +104,7 @@ def reduce(job: Any) -> None:
             load(job, view, start, min(height, n - start))
             y = Y[start // height]
             if job.weighted:
-                root = packed_rows(job.roots, 0, start)
-                Y[start // height] = y = where(root != 0.0, y * root, 0.0)
+                Y[start // height] = y = times_or_zero(packed_rows(job.roots, 0, start), y)
             size = larger(size, peak(y))
             for j in range(columns):
                 c[j, t] = c[j, t] + dot(packed_rows(Q, j * blocks, start), y)
@@ -131,7 +121,7 @@ def reduce(job: Any) -> None:
                     y = less(y, c[j, t], packed_rows(Q, j * blocks, start))
                 total = total + squares(y * scale)
             if n > RUN:
-                add_exactly(sums, columns, total + sums[0, 0] * 0.0)
+                add_exactly(sums, columns, total)
                 total = real(sums[0, columns])
         c[columns, t] = sqrt(total) / scale
-    job.lanes, view.offset = lanes, first
+    job.lanes, view.offset, view.address = lanes, first, address

@@ -2,32 +2,32 @@
 
 from typing import Any
 
-from jaxest.core.algebra import absorb, merge, negligible, rotate_in, set_diagonal
+from jaxest.core.algebra import absorb, add_exactly, merge, negligible, rotate_in, set_diagonal
 from jaxest.core.cpu.compiler import subroutine
 from jaxest.core.cpu.job import ABSENT
-from jaxest.core.cpu.lanes import is_nan, peak, total
+from jaxest.core.cpu.lanes import is_nan, peak, times_or_zero, total
 from jaxest.core.cpu.memory import block_height, column
 from jaxest.core.cpu.transfer import load
-from jaxest.core.entries import any_of, epsilon, larger, log, sqrt, unit, where
+from jaxest.core.entries import any_of, epsilon, full, larger, log, sqrt, unit, where
 from jaxest.status import Status
 
 # Rounding grows with the number of blocks that one triangle absorbs in sequence. So runs of this
 # many rows are absorbed apart, and their triangles are merged in pairs.
 RUN = 256
-INVALID = float(Status.INVALID_COVARIANCE)
+INVALID, INF = float(Status.INVALID_COVARIANCE), float("inf")
 
 
 @subroutine
 def start_tallies(job: Any) -> None:
-    job.nobs[0], job.log_sums[0], job.log_sums[1], job.row_status[0] = 0.0, 0.0, 0.0, 0.0
+    job.nobs[0], job.log_sums[0, 0], job.log_sums[1, 0], job.row_status[0] = 0.0, 0.0, 0.0, 0.0
     if job.views.given_status.element != ABSENT:
         job.row_status[0] = job.given_status[0]
 
 
 @subroutine
-def load_block(job: Any, start: int, scaled: bool) -> None:
+def load_block(job: Any, start: int) -> None:
     """Fill the block A with √w [X 1 y] from that row on, and add the rows to the tallies."""
-    views, X, A, W = job.views, job.X, job.A, job.weights
+    views, X, A, peaks = job.views, job.X, job.A, job.peaks
     rows, p, width = min(block_height(job), job.n - start), X.shape[1], A.shape[0]
     load(job, views.X, start, rows)
     if views.y.element != ABSENT:
@@ -37,54 +37,63 @@ def load_block(job: Any, start: int, scaled: bool) -> None:
     elif job.has_constant:
         A[p] = 1.0
 
-    has_weights, has_mask = views.weights.element != ABSENT, views.mask.element != ABSENT
-    weighted = job.weighted != 0 or rows < block_height(job)
-    if weighted:
-        if has_weights:
-            load(job, views.weights, start, rows)
-        else:
-            W[0] = 1.0
-        for i in range(rows, block_height(job)):
-            W[0, i] = 0.0
-        if has_mask:
-            load(job, views.mask, start, rows)
-            W[0] = where(job.mask[0] != 0.0, W[0], 0.0)
-        if job.omit_nan:
-            w = where(is_nan(W[0]) | is_nan(A[width - 1]), 0.0, W[0])
-            for j in range(p):
-                w = where(is_nan(column(X, j)), 0.0, w)
-            W[0] = w
-        job.nobs[0] = job.nobs[0] + total(where(W[0] != 0.0, 1.0, 0.0))
-        if has_weights:
-            tally_weights(job, rows)
-            W[0] = sqrt(W[0])
-    else:
-        job.nobs[0] = job.nobs[0] + rows
-
-    peaks, scales = job.peaks, job.scales
-    for j in range(width):
-        a = column(X, j) if j < p else A[j]
-        if weighted:  # an excluded row may hold anything
-            a = where(W[0] != 0.0, a * W[0], 0.0)
+    if job.weighted:
+        weigh_block(job, start, rows)
+        return
+    job.nobs[0] = job.nobs[0] + rows
+    for i in range(rows, block_height(job)):
+        for j in range(p):
+            X[i, j] = 0.0
+        for j in range(p, width):
+            A[j, i] = 0.0
+    for j in range(p):
+        A[j] = a = column(X, j)
         peaks[j] = larger(peaks[j], peak(a))
-        A[j] = a
-    if scaled:
-        for j in range(width):
-            A[j] = A[j] * scales[j]
+    for j in range(p, width):
+        peaks[j] = larger(peaks[j], peak(A[j]))
 
 
 @subroutine
-def tally_weights(job: Any, rows: int) -> None:
-    W, logs = job.weights, job.log_sums
-    negative = total(where(W[0] < 0.0, 1.0, 0.0)) > 0.0
-    job.row_status[0] = where(negative, INVALID, job.row_status[0])
-    if job.views.log_weights.element != ABSENT:
-        term = logs[1]  # Kahan's summation: this is what rounding has dropped so far
+def weigh_block(job: Any, start: int, rows: int) -> None:
+    """Leaves √w in `weights`, with 0 for an excluded row."""
+    views, X, A, W, peaks = job.views, job.X, job.A, job.weights, job.peaks
+    p, width, has_weights = X.shape[1], A.shape[0], views.weights.element != ABSENT
+    if has_weights:
+        load(job, views.weights, start, rows)
+    else:
+        W[0] = 1.0
+    if views.mask.element != ABSENT:
+        load(job, views.mask, start, rows)
+    for i in range(rows, block_height(job)):
+        W[0, i] = 0.0
+
+    w = W[0]
+    if views.mask.element != ABSENT:
+        w = where(job.mask[0] != 0.0, w, 0.0)
+    if job.omit_nan:
+        w = where(is_nan(w) | is_nan(A[width - 1]), 0.0, w)
+        for j in range(p):
+            if any_of(is_nan(total(column(X, j)))):
+                w = where(is_nan(column(X, j)), 0.0, w)
+    job.nobs[0] = job.nobs[0] + total(where(w != 0.0, 1.0, 0.0))
+    if has_weights:
+        negative = total(where(w < 0.0, 1.0, 0.0)) > 0.0
+        job.row_status[0] = where(negative, INVALID, job.row_status[0])
+        w = sqrt(w)
+    W[0] = w
+    if has_weights and views.log_weights.element != ABSENT:
+        logs = full(job.nobs[0], 0.0)
         for i in range(rows):
-            term = term + log(where(W[0, i] > 0.0, W[0, i], 1.0))
-        new = logs[0] + term
-        logs[1] = term - (new - logs[0])
-        logs[0] = new
+            logs = logs + log(where(W[0, i] > 0.0, W[0, i], 1.0))
+        add_exactly(job.log_sums, 0, logs + logs)
+
+    # An excluded row may hold anything.
+    for j in range(p):
+        A[j] = a = times_or_zero(W[0], column(X, j))
+        peaks[j] = larger(peaks[j], peak(a))
+    for j in range(p, width):
+        A[j] = a = times_or_zero(W[0], A[j])
+        peaks[j] = larger(peaks[j], peak(a))
 
 
 @subroutine
@@ -100,7 +109,9 @@ def reduce(job: Any) -> None:
             set_diagonal(T, 0.0)
             end = min(n, run * RUN + RUN)
             for start in range(run * RUN, end, block_height(job)):
-                load_block(job, start, scaled)
+                load_block(job, start)
+                for j in range(width if scaled else 0):
+                    A[j] = A[j] * scales[j]
                 absorb(T, A, 0)
             # The stack counts runs in binary: level l holds 2ˡ of them where bit l is set.
             level = 0
@@ -115,11 +126,11 @@ def reduce(job: Any) -> None:
 
         # Where squares leave the range, go through the rows again with each column scaled.
         low, high = negligible(peaks[0]) / epsilon(peaks[0]), 1 / negligible(peaks[0])
-        outside = False
+        outside = peaks[0] < 0.0
         for j in range(width):
             size = peaks[j]
-            outside |= any_of((size > 0.0) & (size < low) | (size > high) & (size * 0.0 == 0.0))
-        if scaled or not outside:
+            outside = outside | (size > 0.0) & (size < low) | (size > high) & (size < INF)
+        if scaled or not any_of(outside):
             break
         for j in range(width):
             scales[j] = unit(peaks[j])
@@ -143,7 +154,7 @@ def redo_short(job: Any) -> None:
     short = nobs < rows - 1
     set_diagonal(other, 0.0)
     for start in range(0, job.n, block_height(job)):
-        load_block(job, start, False)
+        load_block(job, start)
         for i in range(block_height(job)):
             matters = False
             for j in range(width):

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from jaxest.core.cpu.compiler import subroutine
+from jaxest.core.cpu.compiler import apart, subroutine
 from jaxest.core.cpu.job import BYTE, FLOAT32, INT32
 from jaxest.core.cpu.lanes import I32, Builder, Lanes, Value, builtin, splat
 from jaxest.core.cpu.memory import I64, address_of, lane_count
@@ -77,9 +77,10 @@ def _put(builder: Builder, code: Value, address: Value, value: Value) -> None:
 
 
 def _prefetch(builder: Builder, address: Value) -> None:
+    """For reading, into the nearest cache. It never faults, so the address may be anywhere."""
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), I32(0), I32(2), I32(1)])
+    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), I32(0), I32(3), I32(1)])
 
 
 def _transposed(builder: Builder, vectors: list[Value]) -> list[Value]:
@@ -209,77 +210,103 @@ def load(job: Any, view: Any, start: int, rows: int) -> None:
 
     Lanes and responses beyond the batch get copies of the first.
     """
-    L, code, size, lane, odd = (
-        lane_count(job),
-        view.element,
-        view.element_bytes,
-        view.lane,
-        view.odd,
-    )
-    count, runs = view.count + rows * view.count_per_row, view.runs + rows * view.runs_per_row
-    first, step, gap = view.address + start * view.row, view.step, view.gap
+    L, first = lane_count(job), view.address + start * view.row
     if start == 0:
         view.cursor = first + view.ahead
-    for run in range(runs):
+    for run in range(view.runs + rows * view.runs_per_row):
         source = 0 if view.by_response and run >= job.responses else run
-        lanes = min(L, job.lanes - source * view.ragged) if lane else 1
+        lanes = min(L, job.lanes - source * view.ragged) if view.lane else 1
         address, slot = first + source * view.jump, address_of(job) + view.offset + run * view.leap
-        left = count
-        if lanes == L and step == size << odd:
-            # A tile may read past the run, but never past the array.
-            while left > 2 and address <= view.last_tile:
-                to_odd = VECTOR_BYTES if odd else gap
-                _load_tile(job, code, address, lane, slot, to_odd, gap - VECTOR_BYTES * odd, left)
-                if view.is_dense:
-                    _prefetch_tile(job, view.cursor, min(L, left) * size)
-                    view.cursor += min(L, left) * size * L
-                else:
-                    _prefetch_tile(job, address + view.ahead, lane)
-                address, slot, left = address + L * size, slot + (L >> odd) * gap, left - L
-        for part in range(odd + 1 if left > 0 else 0):
-            at, here = address + part * size, slot + part * VECTOR_BYTES
-            if lanes == L and lane == size:
-                for k in range(left >> odd):
-                    _load_vector(job, code, at + k * step, view.ahead, here + k * gap)
-            else:
-                for k in range(left >> odd):
-                    _load_everywhere(job, code, at + k * step, here + k * gap)
-                for _ in range(1, lanes):
-                    at, here = at + lane, here + VECTOR_BYTES // L
-                    for k in range(left >> odd):
-                        load_number(job, code, at + k * step, here + k * gap)
+        left = view.count + rows * view.count_per_row
+        # A tile may read past the run, but never past the array.
+        while left > 2 and lanes == L and view.is_tiled and address <= view.last_tile:
+            _load_next_tile(view, address, slot, left)
+            address, slot = address + L * view.element_bytes, slot + (L >> view.odd) * view.gap
+            left -= L
+        if left > 0:
+            _load_numbers(view, address, slot, left >> view.odd, lanes)
+
+
+# These are kept apart. Inside `load`, LLVM would work out all their addresses before its loops.
+
+
+@apart
+def _load_next_tile(view: Any, address: int, slot: int, count: int) -> None:
+    L, to_odd = lane_count(view), VECTOR_BYTES if view.odd else view.gap
+    to_even = view.gap - VECTOR_BYTES * view.odd
+    _load_tile(view, view.element, address, view.lane, slot, to_odd, to_even, count)
+    # The hardware follows a prefetch in the order of memory best, where the next item allows one.
+    step = min(L, count) * view.element_bytes
+    _prefetch_tile(
+        view,
+        view.cursor if view.is_dense else address + view.ahead,
+        step if view.is_dense else view.lane,
+    )
+    view.cursor += step * L
+
+
+@apart
+def _load_numbers(view: Any, address: int, slot: int, count: int, lanes: int) -> None:
+    L, code, step, gap = lane_count(view), view.element, view.step, view.gap
+    for part in range(view.odd + 1):
+        at, here = address + part * view.element_bytes, slot + part * VECTOR_BYTES
+        if lanes == L and view.lane == view.element_bytes:
+            for k in range(count):
+                _load_vector(view, code, at + k * step, view.ahead, here + k * gap)
+            continue
+        for k in range(count):
+            _load_everywhere(view, code, at + k * step, here + k * gap)
+        for _ in range(1, lanes):
+            at, here = at + view.lane, here + VECTOR_BYTES // L
+            for k in range(count):
+                load_number(view, code, at + k * step, here + k * gap)
 
 
 @subroutine
 def store(job: Any, view: Any, only: int) -> None:
     """If `only` is L i + j and not negative, store lane i alone, as the item's problem j."""
-    L, code, size, lane, odd = (
-        lane_count(job),
-        view.element,
-        view.element_bytes,
-        view.lane,
-        view.odd,
-    )
-    count, step, gap = view.count, view.step, view.gap
+    L = lane_count(job)
+    is_one_vector = view.count == view.runs == 1 and view.lane == view.element_bytes
+    if is_one_vector and job.lanes >= L and only < 0:
+        _store_vector(view, view.element, view.address, address_of(job) + view.offset)
+    else:
+        _store_runs(job, view, only)
+
+
+@apart
+def _store_runs(job: Any, view: Any, only: int) -> None:
+    L = lane_count(job)
     for run in range(min(view.runs, job.responses) if view.by_response else view.runs):
-        lanes = min(L, job.lanes - run * view.ragged) if lane and only < 0 else 1
+        lanes = min(L, job.lanes - run * view.ragged) if view.lane and only < 0 else 1
         address = view.address + run * view.jump
         slot = address_of(job) + view.offset + run * view.leap
         if only >= 0:
-            address, slot = address + only % L * lane, slot + only // L * (VECTOR_BYTES // L)
-        if lanes == L and step == size << odd and count >= L and code >= FLOAT32:
-            for start in range(0, count, L):
-                k, to_odd = min(start, count - L), VECTOR_BYTES if odd else gap
-                here = slot + (k >> odd) * gap
-                _store_tile(job, address + k * size, lane, here, to_odd, gap - VECTOR_BYTES * odd)
+            address, slot = address + only % L * view.lane, slot + only // L * (VECTOR_BYTES // L)
+        if lanes == L and view.is_tiled and view.count >= L:
+            for start in range(0, view.count, L):
+                _store_next_tile(view, address, slot, min(start, view.count - L))
             continue
-        for k in range(count):
-            at = address + (k >> odd) * step + (k & odd) * size
-            here = slot + (k >> odd) * gap + (k & odd) * VECTOR_BYTES
-            if lanes == L and lane == size:
-                _store_vector(job, code, at, here)
-            elif lanes == L and code >= FLOAT32:
-                _scatter(job, at, lane, here)
+        for k in range(view.count):
+            at = address + (k >> view.odd) * view.step + (k & view.odd) * view.element_bytes
+            here = slot + (k >> view.odd) * view.gap + (k & view.odd) * VECTOR_BYTES
+            if lanes == L and view.lane == view.element_bytes:
+                _store_vector(view, view.element, at, here)
             else:
-                for i in range(lanes):
-                    _store_number(job, code, at + i * lane, here + i * (VECTOR_BYTES // L))
+                _store_numbers(view, at, here, lanes)
+
+
+@apart
+def _store_next_tile(view: Any, address: int, slot: int, k: int) -> None:
+    to_odd, to_even = VECTOR_BYTES if view.odd else view.gap, view.gap - VECTOR_BYTES * view.odd
+    address, slot = address + k * view.element_bytes, slot + (k >> view.odd) * view.gap
+    _store_tile(view, address, view.lane, slot, to_odd, to_even)
+
+
+@apart
+def _store_numbers(view: Any, address: int, slot: int, lanes: int) -> None:
+    if lanes == lane_count(view) and view.element >= FLOAT32:
+        _scatter(view, address, view.lane, slot)
+        return
+    for i in range(lanes):
+        here = slot + i * (VECTOR_BYTES // lane_count(view))
+        _store_number(view, view.element, address + i * view.lane, here)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxest.core.cpu.compiler import subroutine
-from jaxest.core.cpu.job import INPUT, VIEW
+from jaxest.core.cpu.job import VIEW
 from jaxest.core.cpu.memory import address_of, atomic_add, record_at, words_at
 from jaxest.core.cpu.transfer import load, store
 
@@ -32,32 +32,42 @@ def seek(job: Any, item: int) -> None:
     for row in table:
         words[words[row]] = words[row + 1]
     for axis in range(axes):
-        extent = words[job.table + axis]
-        index = item if axis == axes - 1 else item % extent
+        item, index = item // words[job.table + axis], item % words[job.table + axis]
+        job.index = index if axis == 0 else job.index
         for row in table:
             words[words[row]] += index * words[row + 2 + axis]
-        item = 0 if axis == axes - 1 else item // extent
 
 
 @subroutine
 def advance(job: Any) -> bool:
     """Go to this worker's next item, if any is left."""
+    words = words_at(address_of(job))
     job.item += 1
+    job.index += 1
     if job.item >= job.stop:
         job.item = atomic_add(record_at(job, job.shared).next_item, job.grain)
         job.stop = min(job.items, job.item + job.grain)
+    elif job.index < words[job.table]:  # one step along the first axis
+        for row in range(job.table + job.axes, job.words, job.axes + 2):
+            words[words[row]] += words[row + 2]
+        return True
     seek(job, job.item)
     return bool(job.item < job.stop)
 
 
 @subroutine
-def transfer_all(job: Any, role: int, only: int) -> None:
-    """Load every input, or store every output."""
-    words = words_at(address_of(job))
-    for array in range(job.arrays):
-        start = words[job.table + job.axes + array * (job.axes + 2)] - ADDRESS
-        view = record_at(job.any_view, address_of(job) + 8 * start)
-        if view.role == role == INPUT:
-            load(job, view, 0, 0)
-        elif view.role == role:
-            store(job, view, only)
+def _view_address(job: Any, array: int) -> int:
+    row = job.table + job.axes + array * (job.axes + 2)
+    return int(address_of(job) + 8 * (words_at(address_of(job))[row] - ADDRESS))
+
+
+@subroutine
+def load_inputs(job: Any) -> None:
+    for array in range(job.streamed, job.inputs):
+        load(job, record_at(job.any_view, _view_address(job, array)), 0, 0)
+
+
+@subroutine
+def store_outputs(job: Any, only: int) -> None:
+    for array in range(job.inputs, job.arrays):
+        store(job, record_at(job.any_view, _view_address(job, array)), only)

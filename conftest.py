@@ -16,6 +16,12 @@ settings.load_profile("seeded")
 jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
 
 
+def pytest_report_header():
+    from jaxest.core.cpu import target
+
+    return f"JAX {jax.__version__} on {target.NAME}, with vectors of {target.VECTOR_BYTES} bytes"
+
+
 @pytest.fixture(autouse=True)
 def _docstring_names(doctest_namespace):
     doctest_namespace.update(np=np, jaxest=jaxest)

@@ -1,4 +1,4 @@
-"""Identities that hold for any data. Shapes are fixed, so that each compiles once."""
+"""Identities that hold for any data."""
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ COUNT, N, P = 16, 12, 3
 
 @st.composite
 def problems(draw):
-    """Weighted problems on every rung of the ladder."""
+    """Weighted problems, some of them ill-conditioned."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     X = normal(rng, COUNT, N, P)
     X[..., 0] = 1
@@ -78,7 +78,7 @@ def test_a_batch_is_a_loop(problem):
     ids=lambda prior: type(prior).__name__,
 )
 @given(problems())
-def test_a_posterior_and_its_draws_do_not_depend_on_the_rung(prior, problem):
+def test_a_posterior_and_its_draws_do_not_depend_on_the_batch(prior, problem):
     _, X, y, w = problem
     settings = {"noise": 0.5, "prior": prior, "prior_mean": [1.0, 0, -2]}
     batch = jaxest.lmmse(X, y, weights=w, **settings)
@@ -114,7 +114,7 @@ def test_broadcasting(rng, designs, responses, weights):
 
 
 @pytest.mark.parametrize("p", [3, 22])
-def test_one_design_with_too_few_responses_to_project(rng, p):
+def test_one_design_with_few_responses(rng, p):
     X, y = normal(rng, 1500, p) + 5, normal(rng, 3, 1500)
     assert_close(jaxest.lse(X, y).coef, np.linalg.lstsq(X, y.T)[0].T)
 

@@ -36,6 +36,12 @@ def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]
     return if_true() if condition else if_false()
 
 
+def loop(start: Array, stop: int, body: Callable[[Array, T], T], state: T) -> T:
+    if isinstance(start, jax.Array):
+        return lax.fori_loop(start, stop, body, state)  # type: ignore[no-any-return]
+    return functools.reduce(lambda state, i: body(i, state), range(start, stop), state)  # type: ignore[arg-type]
+
+
 def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 

@@ -29,7 +29,15 @@ from jaxest.core.arrays import (
     upper_half,
     with_value,
 )
-from jaxest.core.product import matmul, matvec
+from jaxest.core.product import matmul, matvec, weighted_cross
+from jaxest.core.row_products import (
+    Products,
+    Residuals,
+    in_use,
+    residuals,
+    row_products,
+    valid_weights,
+)
 from jaxest.core.sums import length
 from jaxest.core.types import Prior, Rows, Solution, used, weighted
 from jaxest.status import has_estimate
@@ -58,28 +66,41 @@ class _Point:
         exact_rows: tuple[Array, Array] | None,
     ) -> None:
         self.prior, self.cov_tangent, self.p = prior, cov_tangent, rows.X.shape[-1]
-        self.live = has_estimate(solution.status)
-        self.X, self.coef, self.shift = (
+        self.live, self.X, self.w = (
+            has_estimate(solution.status),
             finite(rows.X),
-            finite(solution.coef),
-            finite(solution.shift),
+            valid_weights(rows),
         )
+        self.coef, self.shift = finite(solution.coef), finite(solution.shift)
         self.factor = finite(solution.factor)
         self.kept = (jnp.arange(self.p) < solution.rank[..., None])[..., None, :]
         self.F, self.N = jnp.where(self.kept, self.factor, 0), jnp.where(self.kept, 0, self.factor)
         self.deficient = (solution.rank < self.p)[..., None]
 
-        w = rows.weight()
-        self.w = None if w is None else jnp.where(w >= 0, finite(w), 0)
-        self.valid = self.live[..., None] & jnp.isfinite(rows.y)
-        self.r = finite(rows.y) - matvec(self.X, self.coef)
+        # Products with the residuals are taken at unit norm, which keeps them in range.
+        self.imperfect = solution.residual_norm > PERFECT_FIT * solution.rounding
+        self.size = lax.stop_gradient(jnp.where(self.imperfect, solution.residual_norm, 1))
+        plain = rows._replace(exact=None, status=None, constant=None)
+        self.residuals = Residuals(plain, self.coef, 1 / self.size, self.live)
+        self.r, self.valid = residuals(self.residuals)
         self.Q = None
         if exact_rows is not None:
             self.Q = with_value(
                 jnp.where(self.kept, finite(exact_rows[0]), 0), matmul(self.X, self.F)
             )
-            self.r = with_value(finite(exact_rows[1]), self.r)
-        self.r = jnp.where(self.valid, finite(self.r), 0)
+            self.r = jnp.where(self.valid, with_value(finite(exact_rows[1]), self.r), 0)
+
+    def products(self, dX: Array | None, dy: Array | None) -> tuple[Products, Products]:
+        """Those of [X r], and those of [XF r]."""
+        plain = row_products(self.residuals, dX, dy)
+        if self.Q is None:
+            return plain, plain._replace(
+                X_dX=_linear(lambda d: matmul(hermitian(self.F), d), plain.X_dX),
+                X_dy=_linear(lambda d: matvec(hermitian(self.F), d), plain.X_dy),
+            )
+        rows = self.residuals.rows.masked()._replace(X=self.Q, y=self.r)
+        given = self.residuals._replace(rows=rows, coef=jnp.zeros_like(self.coef))
+        return plain, row_products(given, dX, dy)
 
     def W(self, v: Array) -> Array:
         return weighted(self.w, used(self.w, v))
@@ -88,53 +109,26 @@ class _Point:
         covariance = matvec(self.F, matvec(hermitian(self.F), v))
         return covariance if self.cov_tangent is None else covariance + matvec(self.cov_tangent, v)
 
-    def estimate(self, v: Array) -> Array:
-        """CXᴴv."""
+    def whitened(self, v: Array) -> Array:
+        """(XF)ᴴv."""
         if self.Q is None:
-            return self.C(matvec(hermitian(self.X), v))
-        cov_tangent = _linear(lambda Z: matvec(Z, matvec(hermitian(self.X), v)), self.cov_tangent)
-        return _add(matvec(self.F, matvec(hermitian(self.Q), v)), cov_tangent)  # type: ignore[return-value]
-
-    def cross(self, a: Array, weight: Array | None, b: Array) -> Array:
-        """aᴴ diag(weight) b, with no copy of rows that only the weights tell apart."""
-        if weight is None:
-            return matmul(hermitian(a), b)
-        if weight.size > max(a.size, b.size) // self.p * self.p:
-            products = jnp.conj(a)[..., None] * b[..., None, :]
-            return jnp.einsum("...n,...nij->...ij", weight, products, precision="highest")
-        return matmul(hermitian(a), weight[..., None] * b)
-
-    def in_use(self, a: Array) -> Array:
-        """Without the rows that no problem sharing `a` uses: their products could overflow."""
-        if self.w is None:
-            return a
-        shared = tuple(i for i, size in enumerate(a.shape[:-2]) if size == 1)
-        return jnp.where((self.w != 0).any(shared, keepdims=True)[..., None], a, 0)
-
-    @functools.cached_property
-    def frame(self) -> tuple[Array, Array | None]:
-        """XF as a product of two well-conditioned factors, the first shared if X is."""
-        X, (n, p) = self.X, self.X.shape[-2:]
-        if self.Q is not None:
-            return self.Q, None
-        if n < p or self.F.size // p**2 <= X.size // (n * p) * p:
-            return matmul(X, self.F), None
-        R = linalg.qr(lax.stop_gradient(self.in_use(X)))[1]
-        independent = abs(real_diagonal(R)) > length(R.mT) * n * jnp.finfo(R.dtype).eps
-        R = jnp.where(independent.all(-1)[..., None, None], R, jnp.eye(p, dtype=R.dtype))
-        return matmul(X, linalg.upper_inverse(R)), matmul(R, self.F)
-
-    def against_frame(self, b: Array) -> Array:
-        """(XF)ᴴWb."""
-        basis, rest = self.frame
-        product = self.cross(self.in_use(basis), self.w, self.in_use(b))
-        return product if rest is None else matmul(hermitian(rest), product)
+            return matvec(hermitian(self.F), matvec(hermitian(self.X), v))
+        return matvec(hermitian(self.Q), v)
 
     def within_frame(self, weight: Array) -> Array:
-        """(XF)ᴴ diag(weight) XF."""
-        basis, rest = self.frame
+        """(XF)ᴴ diag(weight) XF, from well-conditioned factors, the first shared if X is."""
+        X, (n, p), rest = self.X, self.X.shape[-2:], None
+        if self.Q is not None:
+            basis = self.Q
+        elif n < p or self.F.size // p**2 <= X.size // (n * p) * p:
+            basis = matmul(X, self.F)
+        else:
+            R = linalg.qr(lax.stop_gradient(in_use(X, self.w)))[1]
+            independent = real_diagonal(R) > length(R.mT) * n * jnp.finfo(R.dtype).eps
+            R = jnp.where(independent.all(-1)[..., None, None], R, jnp.eye(p, dtype=R.dtype))
+            basis, rest = matmul(X, linalg.upper_inverse(R)), matmul(R, self.F)
         basis = jnp.where(jnp.isfinite(abs2(basis)), basis, 0)
-        product = self.cross(basis, weight, basis)
+        product = weighted_cross(basis, weight, basis)
         return product if rest is None else matmul(hermitian(rest), matmul(product, rest))
 
     def matrix(self, a: Array) -> Array:
@@ -154,10 +148,10 @@ class _Point:
             return matvec(precision, self.shift), share, jnp.zeros_like(share)
 
         assert prior.cov is not None and prior.whitener is not None and self.cov_tangent is not None
-        J, X = self.matrix(prior.whitener), self.in_use(self.X)
+        J, X = self.matrix(prior.whitener), in_use(self.X, self.w)
         # Where the prior dominates or its variance is zero, the definitions are the better forms.
         J = jnp.where((lax.stop_gradient(abs2(matmul(J, F))).sum(-1) < 0.99)[..., None], J, 0)
-        precision, G = matmul(hermitian(J), J), self.cross(X, self.w, X)
+        precision, G = matmul(hermitian(J), J), weighted_cross(X, self.w, X)
         unreached = as_diagonal((~prior.flat).astype(G.dtype))
         unreached -= matmul(matmul(self.matrix(prior.cov), hermitian(J)), J)
         reached = matmul(F, matmul(hermitian(matmul(J, F)), J)) + matmul(
@@ -188,22 +182,22 @@ def tangents(
     exact_rows: tuple[Array, Array] | None,
 ) -> dict[str, Array | None]:
     at = _Point(rows, prior, solution, cov_tangent, exact_rows)
-    dX = _linear(lambda dX: jnp.where(jnp.isfinite(rows.X), dX, 0), d_rows.X)
-    dw = d_rows.weights
+    plain, whitened = at.products(d_rows.X, d_rows.y)
+    dw, mask = d_rows.weights, rows.masked().mask
     if dw is not None:
         # A row of weight 0 keeps its one-sided derivative, unless it is masked or holds NaN.
         assert rows.weights is not None
         counts = jnp.isfinite(rows.X).all(-1) & jnp.isfinite(rows.weights)
         if solution.rank.shape == solution.rss.shape:
             counts &= at.valid
-        dw = jnp.where(counts if rows.mask is None else counts & rows.mask, dw, 0)
+        dw = jnp.where(counts if mask is None else counts & mask, dw, 0)
     d_mean = d_cov = d_precision = None
     if prior is not None:
         d_mean = _linear(lambda d: jnp.where(at.live[..., None], d, 0), d_prior.mean)
         d_cov, d_precision = _linear(at.matrix, d_prior.cov), _linear(at.matrix, d_prior.precision)
 
-    of_response = _response(at, rows, solution, dX, d_rows.y, dw, d_mean, d_cov, d_precision)
-    factor, logdet, d_cov_tangent = _covariance(at, dX, dw, d_cov, d_precision)
+    of_response = _response(at, solution, plain, whitened, dw, d_mean, d_cov, d_precision)
+    factor, logdet, d_cov_tangent = _covariance(at, plain, whitened, dw, d_cov, d_precision)
 
     def masked(tangent: Array | None, live: Array) -> Array | None:
         return _linear(lambda d: jnp.where(trailing(live, d), d, 0), tangent)
@@ -246,53 +240,56 @@ def _spread(at: _Point, rows: Rows, d_rows: Any, solution: Solution) -> dict[str
 
 def _response(
     at: _Point,
-    rows: Rows,
     solution: Solution,
-    dX: Array | None,
-    dy: Array | None,
+    plain: Products,
+    whitened: Products,
     dw: Array | None,
     d_mean: Array | None,
     d_cov: Array | None,
     d_precision: Array | None,
 ) -> dict[str, Array | None]:
     """The tangents of the members that depend on y."""
-    r, Wr = at.r, at.W(at.r)
-    dr = _add(dy, _linear(lambda dX: -matvec(dX, at.coef), dX))  # at a fixed estimate
-    W_dr = _linear(lambda dr: at.W(jnp.where(at.valid, dr, 0)), dr)
-    dw_r = _linear(lambda dw: dw * r, dw)
+    dw_r, size = _linear(lambda dw: dw * at.r, dw), at.size
 
-    def turned(dX: Array) -> Array:
-        fitted = at.W(matvec(at.X, at.C(jnp.where(at.deficient, at.shift, 0))))
-        return matvec(at.N, matvec(hermitian(at.N), matvec(hermitian(dX), fitted)))
+    def with_dr(products: Products) -> Array | None:
+        """The design's product with W(dy − dXβ), the residuals' change at a fixed estimate."""
+        return _add(products.X_dy, _linear(lambda d: -matvec(d, at.coef), products.X_dX))
+
+    def turned(XF_dX: Array) -> Array:
+        fitted = matvec(hermitian(at.F), jnp.where(at.deficient, at.shift, 0))
+        return matvec(at.N, matvec(hermitian(at.N), matvec(hermitian(XF_dX), fitted)))
 
     from_mean = _add(d_mean, _linear(lambda dP: matvec(dP, at.prior_terms[0]), d_cov))
     from_precision = _linear(lambda d: matvec(d, at.shift), d_precision)
     coef = _add(
-        _linear(at.estimate, _add(W_dr, dw_r)),
-        _linear(lambda dX: at.C(matvec(hermitian(dX), Wr)) + turned(dX), dX),
+        _linear(lambda d: matvec(at.F, d), _add(with_dr(whitened), _linear(at.whitened, dw_r))),
+        _linear(lambda d: at.C(jnp.conj(d) * size[..., None]), whitened.r_dX),
+        _linear(turned, whitened.X_dX),
         _linear(lambda d: matvec(at.prior_terms[1], d), from_mean),
         _linear(lambda d: -at.C(d), from_precision),
     )
+    if (Z := at.cov_tangent) is not None:  # zero, but not its derivative
+        pull = _add(with_dr(plain), _linear(lambda d: matvec(hermitian(at.X), d), dw_r))
+        coef = _add(coef, _linear(lambda d: matvec(Z, d), pull))
 
-    def squares(divisor: Array | float) -> Array | None:
-        """d rss / divisor at a fixed estimate. Dividing r first keeps the products in range."""
-        return _linear(lambda d: inner(r / divisor, d), _add(_linear(lambda d: 2 * d, W_dr), dw_r))
-
-    def through_coef(divisor: Array | float) -> Array | None:
-        if at.prior is None:  # rss is stationary
-            return None
-        return _linear(lambda d: -2 * inner(at.prior_terms[0] / divisor, d), coef)
-
-    imperfect = solution.residual_norm > PERFECT_FIT * solution.rounding
-    twice_norm = 2 * jnp.where(imperfect, solution.residual_norm, 1)[..., None]
-    norm = _add(squares(twice_norm), through_coef(twice_norm))
+    # d rss / size, at a fixed estimate and then through it. Without a prior, rss is stationary.
+    r_dr = _add(whitened.r_dy, _linear(lambda d: -(d * at.coef).sum(-1), whitened.r_dX))
+    fixed = _add(
+        _linear(lambda d: 2 * d.real, r_dr),
+        _linear(lambda d: inner(at.r / size[..., None], d), dw_r),
+    )
+    moved = None if at.prior is None else coef
+    squares = _add(
+        fixed, _linear(lambda d: -2 * inner(at.prior_terms[0] / size[..., None], d), moved)
+    )
+    half = size / (2 * jnp.where(at.imperfect, solution.residual_norm, 1))
     return {
         "coef": coef,
         "shift": _add(coef, _linear(jnp.negative, d_mean)),
-        "rss": _add(squares(1.0), through_coef(1.0)),
-        "residual_norm": _linear(lambda d: jnp.where(imperfect, d, 0), norm),
+        "rss": _linear(lambda d: d * size, squares),
+        "residual_norm": _linear(lambda d: jnp.where(at.imperfect, d * half, 0), squares),
         "misfit": _add(
-            squares(1.0),
+            _linear(lambda d: d * size, fixed),
             _linear(lambda d: -inner(at.prior_terms[0], d), _add(from_mean, d_mean)),
             _linear(lambda d: inner(at.shift, d), from_precision),
         ),
@@ -300,11 +297,16 @@ def _response(
 
 
 def _covariance(
-    at: _Point, dX: Array | None, dw: Array | None, d_cov: Array | None, d_precision: Array | None
+    at: _Point,
+    plain: Products,
+    whitened: Products,
+    dw: Array | None,
+    d_cov: Array | None,
+    d_precision: Array | None,
 ) -> tuple[Array | None, Array | None, Array | None]:
     """The tangents of the factor, the log determinant and the cov_tangent."""
     F, Z = at.F, at.cov_tangent
-    moved = _linear(lambda dX: matmul(at.against_frame(dX), at.factor), dX)
+    moved = _linear(lambda d: matmul(d, at.factor), whitened.X_dX)
     within = _linear(lambda d: jnp.where(at.kept, d, 0), moved)
     # Fᴴ dG F: the change of the precision, in coordinates where it is the identity.
     relative = _add(
@@ -325,9 +327,10 @@ def _covariance(
     if Z is None:
         return factor, logdet, None
 
-    X = at.in_use(at.X)
-    half = _linear(lambda dX: at.cross(X, at.w, at.in_use(dX)), dX)
-    dG = _add(_linear(lambda d: d + hermitian(d), half), _linear(lambda dw: at.cross(X, dw, X), dw))
+    X, half = in_use(at.X, at.w), plain.X_dX
+    dG = _add(
+        _linear(lambda d: d + hermitian(d), half), _linear(lambda dw: weighted_cross(X, dw, X), dw)
+    )
     Z_dG = _linear(lambda dG: matmul(Z, dG), dG)  # zero, but not its derivative
 
     def cross_terms(Z_dG: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jaxest.core.arrays import namespace, total
+from jaxest.core.arrays import hermitian, namespace, total
 from jaxest.core.batches import batch_shape
 from jaxest.core.primitive import BatchedPrimitive
 from jaxest.core.route import Route
@@ -33,6 +33,16 @@ def matmul(a: Array, b: Array) -> Array:
 
 def matvec(a: Array, v: Array) -> Array:
     return matmul(a, v[..., None])[..., 0]
+
+
+def weighted_cross(a: Array, weight: Array | None, b: Array) -> Array:
+    """aᴴ diag(weight) b, with no copy of rows that only the weights tell apart."""
+    if weight is None:
+        return matmul(hermitian(a), b)
+    if weight.size > max(a.size, b.size):
+        products = jnp.conj(a)[..., None] * b[..., None, :]
+        return jnp.einsum("...n,...nij->...ij", weight, products, precision="highest")
+    return matmul(hermitian(a), weight[..., None] * b)
 
 
 def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> Array:

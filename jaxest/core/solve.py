@@ -92,9 +92,7 @@ def _tangents(operands: Operands, d_operands: Operands, members: Members) -> Mem
     rows, prior = operands
     exact_rows = None if rows.exact is None else _solve_exact_rows(operands, rows.y.ndim - 1)
     solution, cov_tangent = _as_solution(members), members.get("cov_tangent")
-    tangents = derivatives.tangents(
-        rows.masked(), prior, *d_operands, solution, cov_tangent, exact_rows
-    )
+    tangents = derivatives.tangents(rows, prior, *d_operands, solution, cov_tangent, exact_rows)
     return {name: tangents.get(name) for name in members}
 
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from jaxest.fit import Fit
 
 # Rounding moves an estimate by less than this many times `rounding`, in its errors at unit noise.
-ROUNDING = 2
+ROUNDING = 4
 
 
 def _dof(fit: "Fit") -> Array:
@@ -171,6 +171,9 @@ def joint_statistic(fit: "Fit", rows: Array) -> tuple[Array, Array]:
     )
     known = known & valid.all(-1) & ~_errors(fit).undetermined(rows).any(-1)
     negligible = (plain <= ROUNDING * fit._rounding) & (independent > 0)
+    # A perfect fit leaves a sandwich of zeros, which has no rank of its own.
+    level, size = xp.where(count == 0, 0, level), xp.where(count == 0, plain, size)
+    count = xp.where(count == 0, independent, count)
     root = _statistic(size, level * xp.sqrt(count.astype(size.dtype)), negligible)
     return or_nan(root, known), xp.broadcast_to(count, root.shape)
 

@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
@@ -106,8 +107,8 @@ def test_one_design(rng, dtype, masked):
 
 
 @pytest.mark.parametrize(("dtype", "n", "p"), [("f4", 200, 40), ("f8", 2101, 21)])
-def test_wide_designs_at_the_edge_of_one_pass(rng, dtype, n, p):
-    """An intercept beside columns with a common mean is the worst case of a Gram matrix."""
+def test_wide_designs_with_a_common_mean(rng, dtype, n, p):
+    """Beside an intercept, these are the worst case of a Gram matrix."""
     for inflation in 0, 3, 6, 12, 25, 50:
         X = normal(rng, 12, n, p, dtype=dtype) + (inflation / 2 / p) ** 0.5
         X[..., 0] = 1
@@ -116,7 +117,7 @@ def test_wide_designs_at_the_edge_of_one_pass(rng, dtype, n, p):
 
 
 @pytest.mark.parametrize(("dtype", "p"), [("f4", 12), ("c16", 6)])
-def test_rows_that_take_several_stretches(rng, dtype, p):
+def test_few_long_problems_with_gaps(rng, dtype, p):
     X = normal(rng, 2, 200_003, p, dtype=dtype)
     y, kept = responses(rng, X, 0.01), rng.random(200_003) < 0.9
     fit = jaxest.lse(X, np.where(kept, y, np.nan), scale=1, where=kept)
@@ -179,6 +180,116 @@ def test_rank_is_judged_alike_on_many_rows(rng, dtype):
         assert jaxest.lse(X, y).rank.tolist() == [2, 3]
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_ten_million_rows(rng, dtype):
+    X = line(rng.uniform(1990, 2030, (1, 10_000_000))).astype(dtype)
+    y = responses(rng, X, 0.5)
+    assert_as_accurate_as_qr(jaxest.lse(X, y, scale=1), X, y)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("n", [6, 24, 1000, 40_000])
+def test_constant_columns_and_dummy_traps_are_found(rng, dtype, n):
+    count = 50 if n <= 1000 else 5
+    constants = line(np.r_[101.37, rng.uniform(0.1, 1000, count - 1)][:, None].repeat(n, 1))
+    levels = rng.permuted(np.tile(np.arange(n) % 4, (count, 1)), axis=1)
+    traps = np.concatenate([np.ones((count, n, 1)), np.eye(4)[levels]], axis=-1)
+    y = normal(rng, count, n, dtype=dtype) + 3
+
+    def through_constant(X, y):
+        first = X[:, 0].astype(float)
+        return y.mean(1, float, keepdims=True) * first / (first**2).sum(1, keepdims=True)
+
+    def through_means(X, y):
+        means = (X[..., 1:] * y[..., None]).sum(1, np.longdouble) / X[..., 1:].sum(1)
+        shared = means.sum(1, keepdims=True) / 5
+        return np.hstack([shared, means - shared]).astype(float)
+
+    for X, shortest in (
+        (constants.astype(dtype), through_constant),
+        (traps.astype(dtype), through_means),
+    ):
+        with failures_expected():
+            fits = jaxest.lse(X, y), jaxest.lse(X[0], y), jaxest.lse(X[0], y[0])
+        for fit in fits:
+            assert (fit.status == Status.RANK_DEFICIENT).all() and (
+                fit.rank == X.shape[-1] - 1
+            ).all()
+        assert_close(fits[0].coef, shortest(X, y), 20 * np.finfo(dtype).eps)
+        assert_close(fits[1].coef, shortest(X[:1], y), 20 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("f4", 1e4), ("f8", 1e9)])
+def test_separate_dependences_among_columns_of_any_size(rng, dtype, size):
+    a, b, c, y = normal(rng, 4, 50, dtype=dtype)
+    with failures_expected():
+        fit = jaxest.lse(np.column_stack([a * size, b / size, c, 2 * a * size, 4 * b / size]), y)
+    shares = np.array([1 / 5 / size, size / 17, 1, 2 / 5 / size, 4 * size / 17])
+    expected = np.linalg.lstsq(np.column_stack([a, b, c]), y)[0][[0, 1, 2, 0, 1]]
+    assert_close(fit.coef / shares, expected, 30 * np.finfo(dtype).eps)
+    assert np.isfinite(fit.stderr).tolist() == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8"])
+@pytest.mark.parametrize(("n", "kept"), [(2, 2), (30, 2), (30, 30)])
+def test_posteriors_against_qr_of_the_stacked_rows(rng, dtype, n, kept):
+    p, where = 4, rng.permutation(n) < kept
+    for strength in np.geomspace(1e-3, 0.001 / np.finfo(dtype).eps, 6, dtype=float):
+        X = strength * with_spectrum(rng, 32, max(n, p), p, 10, dtype)[:, :n]
+        y = responses(rng, X, 1)
+        fit = jaxest.lmmse(X, y, noise=1, prior=1, where=where)
+        A = np.concatenate([X[:, where], np.tile(np.eye(p, dtype=dtype), (32, 1, 1))], axis=1)
+        b = np.pad(y[:, where], ((0, 0), (0, p)))
+        rss = fit.rss + (abs(fit.coef) ** 2).sum(1)
+        stacked = SimpleNamespace(coef=fit.coef, rss=rss, stderr=fit.stderr, ok=fit.ok)
+        assert_as_accurate_as_qr(stacked, A, b)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_real_weights(reference_data, dtype):
+    """Diffusion MRI, whose weights span eight orders of magnitude."""
+    data = np.load(reference_data / "real/dmri_small_64D.npz")
+    signal, g = data["signal"].reshape(-1, 65)[::4].astype(dtype), np.nan_to_num(data["bvecs"])
+    i, j = np.triu_indices(3)
+    X = np.column_stack([np.ones(65), -data["bvals"][:, None] * g[:, i] * g[:, j]]).astype(dtype)
+    y, root = np.log(signal.clip(1)), np.exp2(np.frexp(signal)[1]).astype(dtype) * (signal > 0)
+    fit = jaxest.wls(X, y, weights=root**2, scale=1)
+    assert_as_accurate_as_qr(fit, root[..., None] * X, root * y)
+
+
+@pytest.mark.parametrize(("dtype", "n", "p"), [("f4", 700, 3), ("c16", 12, 3)])
+def test_under_jit(rng, dtype, n, p):
+    """XLA's products and its threads, which flush subnormal numbers, round unlike NumPy's."""
+
+    @jax.jit
+    def fit(X, y):
+        fit = jaxest.lse(X, y, scale=1)
+        return fit.coef, fit.rss, fit.stderr, fit.ok, fit.rank
+
+    with jax.enable_x64(True):
+        for kappa in conditions(dtype):
+            X = with_spectrum(rng, 20, n, p, kappa, dtype)
+            y = responses(rng, X, 1000 * np.finfo(dtype).eps)
+            coef, rss, stderr, ok, _ = map(np.asarray, fit(X, y))
+            assert_as_accurate_as_qr(
+                SimpleNamespace(coef=coef, rss=rss, stderr=stderr, ok=ok), X, y
+            )
+        tiny = float(np.finfo(dtype).tiny) ** 0.6
+        assert_close(fit(X * tiny, y * tiny)[0], coef, 0.05)
+        X[..., 0], X[..., 1] = 1, rng.uniform(0.1, 1000, (20, 1))
+        assert (fit(X, y)[-1] == p - 1).all()
+
+
+@pytest.mark.parametrize("p", [256, 257])
+def test_both_sides_of_the_widest_kernel(rng, p):
+    X, y = normal(rng, 2, 300, p), normal(rng, 2, 300)
+    X[1, :, 0] = X[1, :, 1]
+    with failures_expected():
+        fit = jaxest.lse(X, y)
+    assert_close(fit.coef, np.vecdot(np.linalg.pinv(X, 1e-10), y[:, None]))
+    assert fit.rank.tolist() == [p, p - 1] and np.isinf(fit.stderr).sum() == 2
+
+
 @pytest.mark.parametrize(("dtype", "size"), [("f4", 1e25), ("f8", 1e200)])
 @pytest.mark.parametrize("shared", [False, True])
 def test_data_whose_squares_leave_the_range(rng, dtype, size, shared):
@@ -213,7 +324,7 @@ NIST = "Norris Pontius NoInt1 NoInt2 Filip Longley Wampler1 Wampler2 Wampler3 Wa
 
 
 @pytest.mark.parametrize("name", NIST.split())
-@pytest.mark.parametrize("copies", [1, 16], ids=["straight to QR", "up the ladder"])
+@pytest.mark.parametrize("copies", [1, 16], ids=["alone", "in a batch"])
 def test_nist(reference_data, name, copies):
     case = json.loads((reference_data / "nist/certified.json").read_text())[name]
     x, y, model = np.array(case["x"], float), np.array(case["y"], float), case["model"]

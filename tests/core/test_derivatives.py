@@ -140,6 +140,27 @@ def test_weighted_least_squares(rng, dtype, order, count):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("dtype", "order"), [("c16", 1), ("f8", 2)])
+def test_a_design_per_problem_with_gaps(rng, dtype, order):
+    """Enough problems for the CPU's kernel of gradients."""
+    X, y, w = (
+        normal(rng, 9, N + 1, P, dtype=dtype),
+        normal(rng, 9, N + 1, dtype=dtype),
+        np.arange(1.0, N + 2),
+    )
+
+    def ours(X, y):
+        fit = jaxest.wls(X.at[:, 0, 0].set(np.nan), y, weights=w, nan_policy="omit")
+        return fit.coef, fit.rss, fit.cov
+
+    def dense(X, y):
+        fit = dense_gls(X[1:], y[1:], np.diag(1 / w[1:]), jnp)
+        return fit["coef"], fit["rss"], fit["cov"] * fit["rss"] / (N - P)
+
+    assert_same_derivatives(ours, jax.vmap(dense), (X, y), rng, order)
+
+
+@pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("p", "diagonal"), [(3, True), (3, False), (33, True)])
 def test_singular_prior(rng, p, diagonal):
     v = normal(rng, p) * (np.arange(p) > 0)
@@ -317,7 +338,7 @@ def test_equal_shapes_never_retrace(rng, monkeypatch):
         assert jaxest.lmmse(X, X[:, 0], noise=noise, prior=Diagonal([1, noise])).ok
 
 
-def test_a_double_design_whose_problems_take_different_rungs(rng):
+def test_a_double_design_with_one_ill_conditioned_problem(rng):
     X, y = normal(rng, 64, 12, 2), normal(rng, 64, 12, dtype=np.float32)
     X[..., 0] = 1
     X[0, :, 1] += 2000

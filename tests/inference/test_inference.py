@@ -11,7 +11,7 @@ import statsmodels.api as sm
 import jaxest
 from jaxest import AR, Dense, Diagonal, Factor, Precision
 from jaxest.inference import tails
-from tests.references import assert_close, definite, failures_expected, normal
+from tests.references import assert_close, definite, failures_expected, line, normal
 
 
 @pytest.mark.usefixtures("x64")
@@ -97,6 +97,28 @@ def test_estimable_contrast_of_a_deficient_design(rng):
     assert np.isinf(fit.contrast([0, 1, 0, 0]).stderr) and np.isnan(
         fit.f_test(np.eye(4)[:2]).pvalue
     )
+
+
+@pytest.mark.usefixtures("each_route")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("call", ["one design", "a design each", "weights", "robust"])
+def test_rounding_is_never_significant(rng, dtype, call):
+    X, y = line(np.arange(2000, 2024, dtype=dtype)), rng.uniform(-300, 300, (1000, 1)).astype(dtype)
+    y = y.repeat(24, axis=1)
+    y[0], y[1] = 0, 3 + (X[:, 1] - 2000) / 64
+    if call == "weights":
+        fit = jaxest.wls(X, y, weights=rng.uniform(0.1, 1, y.shape).astype(dtype))
+    else:
+        designs = np.tile(X, (1000, 1, 1)) if call == "a design each" else X
+        fit = jaxest.lse(designs, y, robust="HC1" if call == "robust" else None)
+    slope, flat = fit.contrast([0, 1]), np.arange(1000) != 1
+    assert not slope.t[flat].any() and (slope.pvalue[flat] == 1).all() and slope.pvalue[1] < 1e-30
+    assert_close(slope.stderr, fit.stderr[:, 1], 1e-6)
+    assert (
+        not (fit.f_test([[0, 1]]).pvalue[flat] < 1).any() and fit.f_test([[0, 1]]).pvalue[1] < 1e-30
+    )
+    lower, upper = fit.conf_int()[:, 1].T
+    np.testing.assert_array_equal((lower <= 0) & (upper >= 0), flat)
 
 
 def test_contrast_for_every_gene(reference_data):

@@ -17,8 +17,8 @@ from jaxest.core.arrays import namespace
 from jaxest.core.cpu import fit
 from jaxest.core.cpu.job import INPUT, OUTPUT, STREAMED, Job
 from jaxest.core.cpu.launch import launch
-from jaxest.core.cpu.planning import Axis, Grid, Layout, Operand, Part, batch_axes, padded, plan
-from jaxest.core.cpu.rows import RUN
+from jaxest.core.cpu.planning import Axis, Grid, Layout, Operand, Part, batch_axes, plan
+from jaxest.core.cpu.rows import RUN, field_values
 from jaxest.core.cpu.target import block_rows, lane_count
 from jaxest.core.route import cores
 from jaxest.core.types import PER_DESIGN, Prior, Rows, Triangle, member_type
@@ -50,7 +50,7 @@ def suit(rows: Rows) -> bool:
 
 def triangle(rows: Rows, wanted: tuple[str, ...]) -> Members:
     return _run(
-        _sources(rows, {}), Request(rows.dtype, rows.reading.omit_nan, False, wanted, cores())
+        sources_of(rows, {}), Request(rows.dtype, rows.reading.omit_nan, False, wanted, cores())
     )
 
 
@@ -60,19 +60,19 @@ def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...]) -> Members:
         root = "root_diagonal" if prior.is_diagonal else "root"
         others = {root: prior.root, "flat": prior.flat, "mean": prior.mean}
     has_constant = "spread" in wanted or "centre" in wanted
-    sources = _sources(rows if has_constant else rows._replace(constant=None), others)
+    sources = sources_of(rows if has_constant else rows._replace(constant=None), others)
     return _run(sources, Request(rows.dtype, rows.reading.omit_nan, has_constant, wanted, cores()))
 
 
-def _sources(rows: Rows, others: dict[str, Any]) -> dict[str, Source]:
+def sources_of(rows: Rows, others: dict[str, Any]) -> dict[str, Source]:
     """The kernel reads booleans and single precision as they are, and at any strides."""
     arrays = {name: getattr(rows, name) for name in ROWS} | {"given_status": rows.status} | others
     dtype, axis, sources = rows.dtype, rows.reading.axis, {}
     for name, array in arrays.items():
         if array is None:
             continue
-        own = np.finfo(dtype).dtype if name == "weights" else dtype
-        if name not in ("mask", "flat", "given_status") and not is_readable(array.dtype, own):
+        own = np.finfo(dtype).dtype if name in ("weights", "scale") else dtype
+        if array.dtype.kind not in "bi" and not is_readable(array.dtype, own):
             array = array.astype(own)
         layout = Layout.of(array)
         if axis != -1 and name in ("y", "weights", "mask") and not isinstance(array, np.ndarray):
@@ -130,7 +130,7 @@ def _by_runs(sources: dict[str, Source], request: Request, runs: int) -> Members
         R[..., :p], y, None, in_use, None, status, R[..., p] if request.has_constant else None
     )
     others = {k: v for k, v in sources.items() if k not in (*ROWS, "given_status")}
-    members = _run(_sources(stack, {}) | others, request._replace(omit_nan=False))
+    members = _run(sources_of(stack, {}) | others, request._replace(omit_nan=False))
     counted = {"nobs": nobs, "log_weights": parts.log_weights.sum(-1)}
     return members | {
         k: xp.broadcast_to(v, members[k].shape) for k, v in counted.items() if k in members
@@ -224,40 +224,38 @@ def _fields(layouts: dict[str, Layout], request: Request, grid: Grid) -> dict[st
         "root inverse N factor": (p, p),
         "mean z coef shift": (k, p),
         "flat sizes basis_sizes null": (1, p),
-        "peaks scales row": (1, width),
-        "weights mask": (1, height),
-        "log_sums origins": (2, 1),
+        "scales row": (1, width),
+        "origins": (2, 1),
         "centre spread misfit_norm rss residual_norm misfit rounding status": (k, 1),
-        "nobs given_status row_status design_status inflation logdet cond rank": (1, 1),
+        "design_status inflation logdet cond rank": (1, 1),
     }
-    return {name: shape for names, shape in shapes.items() for name in names.split()} | {
-        "n": n,
-        "omit_nan": request.omit_nan,
-        "weighted": request.omit_nan or "weights" in layouts or "mask" in layouts,
-        "has_constant": request.has_constant,
-        "has_prior": "flat" in layouts,
-        "diagonal": "root_diagonal" in layouts,
-        "solves": not wanted <= set(Triangle._fields),
-        "needs_residual": not wanted <= {"coef", "shift", "status", *PER_DESIGN},
-        "design_items": projects * grid.extents(L)[grid.lane_axis],
-        "design": 0,
-        "T": (m + 1, width),
-        "R": Part("T", 0, 0, (m + 1, m)),
-        "c": Part("T", 0, m, (m + 1, k)),
-        "projection": Part("T", 0, m, (k, m + 1), (1, padded(width))),
-        "root_diagonal": Part("root", 0, 0, (1, p), (0, padded(p) + 1)),
-        "log_weights": Part("log_sums", 0, 0, (1, 1)),
-        "X": (height, p),
-        "A": (m if projects else width, height),
-        "y": Part("A", m, 0, (k, height)),
-        "constant": Part("A", p, 0, (1, height)),
-        "stack": (levels * (m + 1), width),
-        "Q": (m * packed, height),
-        "roots": (packed, height),
-        "Y": (blocks, height),
-        "series": Part("Y", 0, 0, (1, height)),
-        "sums": (2, m + 1),
-        "P": (p + 1, p + k),
-        "Pc": Part("P", 0, p, (p + 1, k)),
-        "work": (m + 1, 1),
-    }
+    values = {name: shape for names, shape in shapes.items() for name in names.split()}
+    loaded = field_values(
+        layouts, request.dtype, request.omit_nan, request.has_constant, 0 if projects else k
+    )
+    return (
+        values
+        | loaded
+        | {
+            "has_prior": "flat" in layouts,
+            "diagonal": "root_diagonal" in layouts,
+            "solves": not wanted <= set(Triangle._fields),
+            "needs_residual": not wanted <= {"coef", "shift", "status", *PER_DESIGN},
+            "design_items": projects * grid.extents(L)[grid.lane_axis],
+            "design": 0,
+            "T": (m + 1, width),
+            "R": Part("T", 0, 0, (m + 1, m)),
+            "c": Part("T", 0, m, (m + 1, k)),
+            "projection": Part("T", 0, m, (k, m + 1), (0, 1), (1, 0)),
+            "root_diagonal": Part("root", 0, 0, (1, p), column_step=(1, 1)),
+            "stack": (levels * (m + 1), width),
+            "Q": (m * packed, height),
+            "roots": (packed, height),
+            "Y": (blocks, height),
+            "series": Part("Y", 0, 0, (1, height)),
+            "sums": (2, m + 1),
+            "P": (p + 1, p + k),
+            "Pc": Part("P", 0, p, (p + 1, k)),
+            "work": (m + 1, 1),
+        }
+    )

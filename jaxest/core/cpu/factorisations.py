@@ -10,9 +10,9 @@ from jaxest.core.cpu.compiler import subroutine
 from jaxest.core.cpu.job import INPUT, OUTPUT, Field, Job, Kernel, fields
 from jaxest.core.cpu.launch import launch
 from jaxest.core.cpu.memory import record_at
-from jaxest.core.cpu.planning import Grid, Layout, Operand, Part, batch_axes, plan
+from jaxest.core.cpu.planning import Layout, Operand, Part, across_problems, plan
 from jaxest.core.cpu.projection import orthogonalise
-from jaxest.core.cpu.target import block_rows, lane_count
+from jaxest.core.cpu.target import block_rows
 from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
 from jaxest.core.entries import epsilon, full, larger, unit
 from jaxest.core.route import cores
@@ -85,18 +85,12 @@ def _job(name: str, inputs: tuple[Layout, ...], outputs: tuple[Layout, ...], cor
     ndim, height = len(batch), block_rows(dtype)
     operands = {key: Operand(a, INPUT) for key, a in zip(sources, inputs, strict=True)}
     operands |= {key: Operand(a, OUTPUT) for key, a in zip(targets, outputs, strict=True)}
-    axes = batch_axes(list(operands.values()), outputs[0].shape[:ndim])
-    longest = max(range(len(axes)), key=lambda axis: axes[axis].size)
-    vectors = math.prod(axis.size for axis in axes) / lane_count(dtype)
-    grid = Grid(
-        axes, longest, len(axes) - 1, 1, vectors * n * p * (p + 10) * (1 + 20 * (operation == SVD))
-    )
+    cycles = n * p * (p + 10) * (20 if operation == SVD else 1)
+    grid = across_problems(operands, outputs[0].shape[:ndim], cycles, dtype)
 
     # QR works on columns that are runs of blocks, and the others on a plain matrix.
     blocks = -(-n // height) if operation == QR else 0
-    place = (
-        Part("Q", 0, 0, (n, p), (1, blocks * height)) if blocks else Part("matrix", 0, 0, (n, p))
-    )
+    place = Part("Q", 0, 0, (n, p), (0, 1), (blocks, 0)) if blocks else Part("matrix", 0, 0, (n, p))
     values = {
         "operation": operation,
         "Q": (p * blocks, height),

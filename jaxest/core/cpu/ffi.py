@@ -6,6 +6,8 @@ so that JAX's compilation cache works across processes.
 
 import ctypes
 import functools
+import mmap
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,10 +29,13 @@ API_VERSION, CREATE_ERROR, DESTROY_ERROR = 4, 6, 8
 SCHEDULE, CREATE_FUTURE, SET_AVAILABLE = 17, 19, 20
 METADATA_TYPE, BUFFER_DATA, ARRAY_SIZE, ARRAY_DATA, FAILED_PRECONDITION = 1, 3, 1, 2, 9
 
+PAGE, HUGE_PAGES, LARGE = mmap.PAGESIZE, 14, 4 << 20  # as NumPy does for its own large arrays
 LAST_TILE = VIEW.index("last_tile") - VIEW.index("address")
 _MESSAGE = ctypes.create_string_buffer(b"jaxest cannot run this program: set JAXEST_ROUTE=portable")
-_addresses = np.zeros(64, np.int64)  # of the task, the message, and each kernel that is loaded
+_addresses = np.zeros(64, np.int64)  # of the task, the message, madvise, and each loaded kernel
 _addresses[1] = ctypes.addressof(_MESSAGE)
+if sys.platform == "linux":
+    _addresses[2] = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
 binding.add_symbol("jaxest_addresses", _addresses.ctypes.data)
 
 
@@ -52,9 +57,9 @@ def _structure(builder: Builder, kinds: Any, *members: Value) -> Any:
 
 
 @builtin(types.int64)
-def _call(builder: Builder, kinds: Any, address: Value, argument: Value) -> Any:
-    function = ir.FunctionType(I64, [argument.type])
-    return builder.call(builder.inttoptr(address, function.as_pointer()), [argument])
+def _call(builder: Builder, kinds: Any, address: Value, *arguments: Value) -> Any:
+    function = ir.FunctionType(I64, [argument.type for argument in arguments])
+    return builder.call(builder.inttoptr(address, function.as_pointer()), arguments)
 
 
 @subroutine
@@ -95,7 +100,11 @@ def _handler(like_a_job: Any) -> int:
         data = words_at(arguments[i] if i < job.inputs else results[i - job.inputs])[BUFFER_DATA]
         row = job.table + job.axes + i * (job.axes + 2)
         words[row + 1] += data
+        size = words[words[row] + LAST_TILE]
         words[words[row] + LAST_TILE] += data
+        if i >= job.inputs and size > LARGE and _known_addresses()[2]:
+            # XLA's fresh memory costs a fault per page, which can be more than the work itself.
+            _call(_known_addresses()[2], data + PAGE & -PAGE, size - PAGE, HUGE_PAGES)
 
     job.api, helpers = frame[API], job.workers - 1
     if helpers:

@@ -12,17 +12,18 @@ from jaxest.core.cpu.transfer import load_number
 from jaxest.core.cpu.worker import advance, join, load_inputs, seek, store_outputs
 
 FIELDS = {
-    **fields(Field.INTEGER, "n omit_nan weighted has_constant has_prior diagonal solves"),
-    **fields(Field.INTEGER, "needs_residual design_items design"),  # for `projection`
-    # The triangle and the prior. A problem whose rank is in doubt takes all these with it.
+    **fields(Field.INTEGER, "has_prior diagonal solves"),
+    # A problem whose rank is in doubt takes these with it, and the tallies of its rows.
     **fields(Field.NUMBERS, "T c R projection root root_diagonal mean centre"),
-    **fields(Field.REALS, "flat sizes spread nobs log_sums log_weights design_status"),
-    # The rows: as they are loaded, a block of them whitened, and the runs that wait to be merged.
-    "X": Field.NUMBERS,
-    **fields(Field.BLOCK, "A Q Y"),
-    **fields(Field.REAL_BLOCK, "weights mask roots"),
-    **fields(Field.NUMBERS, "y constant series stack sums"),
-    **fields(Field.REALS, "given_status row_status peaks scales"),
+    **fields(Field.REALS, "flat sizes spread design_status"),
+    **rows.FIELDS,
+    # For `rows.reduce`, and for `projection.reduce`.
+    "stack": Field.NUMBERS,
+    "scales": Field.REALS,
+    **fields(Field.INTEGER, "needs_residual design_items design"),
+    **fields(Field.BLOCK, "Q Y"),
+    **fields(Field.NUMBERS, "series sums"),
+    "roots": Field.REAL_BLOCK,
     # Working space of the solution.
     **fields(Field.NUMBERS, "P Pc inverse N z row work"),
     **fields(Field.REALS, "basis_sizes null inflation misfit_norm origins"),

@@ -44,7 +44,8 @@ VIEW = (
     *("ahead", "is_dense", "cursor"),  # for prefetching
 )
 ABSENT, BYTE, INT32, FLOAT32, FLOAT64 = range(5)  # a view's element
-STREAMED, INPUT, OUTPUT = range(3)  # an array's role: the kernel loads a streamed one by blocks
+# An array's role. The kernel itself moves one that is streamed, a block of rows at a time.
+STREAMED, INPUT, OUTPUT, STREAMED_OUTPUT = range(4)
 
 
 class Field(enum.Enum):

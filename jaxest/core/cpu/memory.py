@@ -139,13 +139,24 @@ define(
 )
 
 
-@builtin(lambda matrix, j: Lanes(matrix.entry.number, matrix.height))
-def column(builder: Builder, kinds: Any, matrix: Value, j: Value) -> Any:
-    """Column j of a matrix that has as many rows as a block."""
+def _column_places(builder: Builder, kinds: Any, matrix: Value, j: Value) -> list[Value]:
     pair = kinds[0], types.UniTuple(types.int64, 2)
     indices = (cgutils.pack_array(builder, [I64(i), j]) for i in range(kinds[0].height))
-    places = [place for index in indices for place in _places(builder, pair, matrix, index)]
-    return cgutils.pack_array(builder, list(map(builder.load, places)))
+    return [place for index in indices for place in _places(builder, pair, matrix, index)]
+
+
+@builtin(lambda matrix, j: Lanes(matrix.entry.number, matrix.height))
+def column(builder: Builder, kinds: Any, *args: Value) -> Any:
+    """Column j of a matrix that has as many rows as a block."""
+    return cgutils.pack_array(
+        builder, list(map(builder.load, _column_places(builder, kinds, *args)))
+    )
+
+
+@builtin(types.void)
+def set_column(builder: Builder, kinds: Any, *args: Value) -> Any:
+    for i, place in enumerate(_column_places(builder, kinds, *args[:2])):
+        builder.store(builder.extract_value(args[2], i), place)
 
 
 def _packed_places(builder: Builder, kinds: Any, matrix: Value, block: Value, row: Value) -> Any:

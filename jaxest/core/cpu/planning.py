@@ -15,6 +15,7 @@ from jaxest.core.cpu.job import (
     INT32,
     OUTPUT,
     STREAMED,
+    STREAMED_OUTPUT,
     Field,
     Job,
     Kernel,
@@ -71,7 +72,9 @@ class Part(NamedTuple):
     i: int
     j: int
     shape: tuple[int, int]
-    steps: tuple[int, int] | None = None  # in entries, if not its own; then only for its view
+    # Only a view can follow these. A step of (1, 1) is one row down and one column along.
+    row_step: tuple[int, int] = (1, 0)
+    column_step: tuple[int, int] = (0, 1)
 
 
 class Axis(NamedTuple):
@@ -110,6 +113,15 @@ def batch_axes(operands: Sequence[Operand], batch: tuple[int, ...]) -> list[Axis
             merges = axes and list(axes[-1].steps) == [step * size for step in steps]
             axes.append(Axis(size * (axes.pop().size if merges else 1), tuple(steps)))
     return axes + [Axis(1, (0,) * len(operands))] * 2
+
+
+def across_problems(
+    operands: Mapping[str, Operand], batch: tuple[int, ...], cycles: float, dtype: np.dtype
+) -> Grid:
+    """A problem per lane, along the longest axis. Each vector of them takes that many cycles."""
+    axes = batch_axes(list(operands.values()), batch)
+    longest = max(range(len(axes)), key=lambda axis: axes[axis].size)
+    return Grid(axes, longest, len(axes) - 1, 1, cycles * math.prod(batch) / lane_count(dtype))
 
 
 def plan(
@@ -168,7 +180,7 @@ def plan(
         "grain": max(1, -(-items // (32 * workers))),
         "axes": len(order),
         "streamed": sum(operand.role == STREAMED for operand in operands.values()),
-        "inputs": sum(operand.role != OUTPUT for operand in operands.values()),
+        "inputs": sum(operand.role < OUTPUT for operand in operands.values()),
         "arrays": len(operands),
         "table": kernel.words,
     }
@@ -178,7 +190,7 @@ def plan(
         [kernel.words + len(order) + i * (len(order) + 2) + 1 for i in range(len(operands))],
         [kernel.word(name, "last_tile") for name in operands],
     ]
-    outputs = [(a.layout.shape, a.layout.dtype) for a in operands.values() if a.role == OUTPUT]
+    outputs = [(a.layout.shape, a.layout.dtype) for a in operands.values() if a.role >= OUTPUT]
     size = len(words) + (128 + workers * kernel.copies * private_bytes) // 8
     return Job(
         kernel, dtype, np.array(words, np.int64), np.array(addresses), outputs, workers, size
@@ -195,11 +207,6 @@ class Place(NamedTuple):
     parts: int
 
 
-def padded(width: int) -> int:
-    """A matrix's stride. With a large power of two, a column would fall into one cache set."""
-    return width + (width % 16 == 0)
-
-
 def _places(
     kernel: Kernel, dtype: np.dtype, values: Mapping[str, Any], words: int
 ) -> tuple[dict[str, Place], int]:
@@ -212,11 +219,12 @@ def _places(
         if isinstance(value, Part):
             offset, _, stride, *_ = places[value.of]
             offset += (value.i * stride + value.j) * parts * VECTOR_BYTES
-            stride, gap = value.steps or (stride, 1)
+            stride, gap = (i * stride + j for i, j in (value.row_step, value.column_step))
             places[name] = Place(offset, value.shape, stride, gap, parts)
         elif field is not Field.INTEGER:
             rows, width = value
-            stride = width if field in (Field.BLOCK, Field.REAL_BLOCK) else padded(width)
+            # With a stride that is a large power of two, a column would fall into one cache set.
+            stride = width + (width % 16 == 0 and field in (Field.NUMBERS, Field.REALS))
             places[name] = Place(end, value, stride, 1, parts)
             end += rows * stride * parts * VECTOR_BYTES
     return places, -(-end // 64) * 64
@@ -226,10 +234,11 @@ def _view(
     operand: Operand, ndim: int, place: Place, grid: Grid, index: int, next_item: int, L: int
 ) -> dict[str, int]:
     layout, role, by_response = operand
+    streamed = role in (STREAMED, STREAMED_OUTPUT)
     core, lane = layout.steps[ndim:], grid.axes[grid.lane_axis].steps[index]
     # Along the matrix's two axes: its counts and gaps, and the array's steps.
     counts, gaps, steps = list(place.shape), [place.stride, place.gap], [0, 0, *core][-2:]
-    per_row = [int(role == STREAMED and axis == 2 - len(core)) for axis in (0, 1)]
+    per_row = [int(streamed and axis == 2 - len(core)) for axis in (0, 1)]
     if by_response:
         responses = grid.axes[grid.response_axis]
         steps[0] = responses.steps[index] * (L if grid.projects else 1)
@@ -247,7 +256,7 @@ def _view(
     outer, inner = (1, 0) if by_column else (0, 1)
 
     size = layout.dtype.itemsize // place.parts
-    row = core[0] if role == STREAMED else 0
+    row = core[0] if streamed else 0
     near = 0 < abs(next_item) <= NEAR
     ahead = next_item if near else 16 * row
     item_bytes = math.prod(layout.shape[ndim:]) * layout.dtype.itemsize * L
@@ -267,7 +276,7 @@ def _view(
         "leap": gaps[outer] * place.parts * VECTOR_BYTES,
         "gap": gaps[inner] * place.parts * VECTOR_BYTES,
         "is_tiled": steps[inner] == layout.dtype.itemsize
-        and (role != OUTPUT or size >= 4 and layout.dtype.kind != "i"),
+        and (role < OUTPUT or size >= 4 and layout.dtype.kind != "i"),
         "by_response": by_response,
         "ragged": L * (by_response and grid.projects),
         "ahead": ahead * max(1, AHEAD // max(1, abs(ahead))),

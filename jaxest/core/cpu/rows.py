@@ -1,12 +1,17 @@
 """From an item's rows to its triangles: the one place where the CPU weights and checks rows."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxest.core.algebra import absorb, add_exactly, merge, negligible, rotate_in, set_diagonal
 from jaxest.core.cpu.compiler import subroutine
-from jaxest.core.cpu.job import ABSENT
+from jaxest.core.cpu.job import ABSENT, Field, fields
 from jaxest.core.cpu.lanes import is_nan, peak, times_or_zero, total
 from jaxest.core.cpu.memory import block_height, column
+from jaxest.core.cpu.planning import Layout, Part
+from jaxest.core.cpu.target import block_rows
 from jaxest.core.cpu.transfer import load
 from jaxest.core.entries import any_of, epsilon, full, larger, log, sqrt, unit, where
 from jaxest.status import Status
@@ -15,6 +20,43 @@ from jaxest.status import Status
 # many rows are absorbed apart, and their triangles are merged in pairs.
 RUN = 256
 INVALID, INF = float(Status.INVALID_COVARIANCE), float("inf")
+
+# What `load_block` needs of a job. The tallies come first.
+FIELDS = {
+    **fields(Field.REALS, "nobs log_sums log_weights given_status row_status"),
+    **fields(Field.INTEGER, "n omit_nan weighted has_constant"),
+    "X": Field.NUMBERS,  # a block of its rows, as they are loaded
+    "A": Field.BLOCK,
+    **fields(Field.NUMBERS, "y constant"),
+    **fields(Field.REAL_BLOCK, "weights mask"),
+    "peaks": Field.REALS,  # the largest magnitude in each column so far
+}
+
+
+def field_values(
+    layouts: Mapping[str, Layout],
+    dtype: np.dtype,
+    omit_nan: bool,
+    has_constant: bool,
+    responses: int,
+) -> dict[str, Any]:
+    (n, p), height = layouts["X"].shape[-2:], block_rows(dtype)
+    width = p + has_constant + responses
+    return dict.fromkeys(["nobs", "given_status", "row_status"], (1, 1)) | {
+        "log_sums": (2, 1),
+        "log_weights": Part("log_sums", 0, 0, (1, 1)),
+        "n": n,
+        "omit_nan": omit_nan,
+        "weighted": omit_nan or "weights" in layouts or "mask" in layouts,
+        "has_constant": has_constant,
+        "X": (height, p),
+        "A": (width, height),
+        "y": Part("A", p + has_constant, 0, (responses, height)),
+        "constant": Part("A", p, 0, (1, height)),
+        "weights": (1, height),
+        "mask": (1, height),
+        "peaks": (1, width),
+    }
 
 
 @subroutine

@@ -69,10 +69,17 @@ def posterior(job: Any, diagonal: bool) -> None:
     for t in range(count):
         algebra.subtract_fit(T, job.shift, t, c, work, 0)
         work[p, 0] = c[p, t]
-        # Where the prior is far weaker than the data, the residual is lost to rounding.
-        misfit, residual = real(P[p, p + t]), algebra.length(work, 0, p + 1)
-        job.residual_norm[t, 0] = where(residual > misfit, misfit, residual)
-        job.misfit_norm[t, 0] = misfit
+        job.residual_norm[t, 0] = algebra.length(work, 0, p + 1)
+        job.misfit_norm[t, 0] = misfit = real(P[p, p + t])
+        # Where the data are far stronger than the prior, those residuals are only the rounding of
+        # c. The misfit less the prior's share in it then errs less.
+        lost = algebra.length(c, t, p) * epsilon(misfit) ** 0.5 > misfit
+        if any_of(lost):
+            for j in range(p):
+                work[j, 0] = z[t, j] * (1.0 - job.flat[j])
+            share = where(misfit > 0.0, algebra.length(work, 0, p) / misfit, 0.0)
+            rest = misfit * sqrt(where(share < 1.0, 1.0 - share * share, 0.0))
+            job.residual_norm[t, 0] = where(lost, rest, job.residual_norm[t, 0])
 
 
 @subroutine

@@ -263,30 +263,30 @@ def _load_numbers(view: Any, address: int, slot: int, count: int, lanes: int) ->
 
 
 @subroutine
-def store(job: Any, view: Any, only: int) -> None:
-    """If `only` is L i + j and not negative, store lane i alone, as the item's problem j."""
-    L = lane_count(job)
+def store(job: Any, view: Any, start: int, rows: int, only: int) -> None:
+    """The reverse of `load`. With `only` at L i + j, lane i alone goes to the item's problem j."""
     is_one_vector = view.count == view.runs == 1 and view.lane == view.element_bytes
-    if is_one_vector and job.lanes >= L and only < 0:
+    if is_one_vector and job.lanes >= lane_count(job) and only < 0:
         _store_vector(view, view.element, view.address, address_of(job) + view.offset)
     else:
-        _store_runs(job, view, only)
+        _store_runs(job, view, start, rows, only)
 
 
 @apart
-def _store_runs(job: Any, view: Any, only: int) -> None:
-    L = lane_count(job)
-    for run in range(min(view.runs, job.responses) if view.by_response else view.runs):
+def _store_runs(job: Any, view: Any, start: int, rows: int, only: int) -> None:
+    L, runs = lane_count(job), view.runs + rows * view.runs_per_row
+    count = view.count + rows * view.count_per_row
+    for run in range(min(runs, job.responses) if view.by_response else runs):
         lanes = min(L, job.lanes - run * view.ragged) if view.lane and only < 0 else 1
-        address = view.address + run * view.jump
+        address = view.address + start * view.row + run * view.jump
         slot = address_of(job) + view.offset + run * view.leap
         if only >= 0:
             address, slot = address + only % L * view.lane, slot + only // L * (VECTOR_BYTES // L)
-        if lanes == L and view.is_tiled and view.count >= L:
-            for start in range(0, view.count, L):
-                _store_next_tile(view, address, slot, min(start, view.count - L))
+        if lanes == L and view.is_tiled and count >= L:
+            for k in range(0, count, L):  # the last tile overlaps the one before
+                _store_next_tile(view, address, slot, min(k, count - L))
             continue
-        for k in range(view.count):
+        for k in range(count):
             at = address + (k >> view.odd) * view.step + (k & view.odd) * view.element_bytes
             here = slot + (k >> view.odd) * view.gap + (k & view.odd) * VECTOR_BYTES
             if lanes == L and view.lane == view.element_bytes:

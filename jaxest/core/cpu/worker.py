@@ -70,4 +70,4 @@ def load_inputs(job: Any) -> None:
 @subroutine
 def store_outputs(job: Any, only: int) -> None:
     for array in range(job.inputs, job.arrays):
-        store(job, record_at(job.any_view, _view_address(job, array)), only)
+        store(job, record_at(job.any_view, _view_address(job, array)), 0, 0, only)

@@ -21,11 +21,12 @@ from jaxest.core.types import Rows, Triangle, used, weighted
 from jaxest.status import Status, flag
 
 QR_ROWS = 64  # of the blocks of a long matrix. Past 128, cuSOLVER forms Q one problem at a time.
+PROJECTED_ROWS = 1 << 13  # a sum of so many errs by under √ε, which a second round removes
 
 
-def cross(a: Array, b: Array) -> Array:
+def cross(a: Array, b: Array, height: int = BLOCK) -> Array:
     """aᴴb, summed by blocks of rows so that its rounding does not grow with their number."""
-    height = max(BLOCK, 4 * a.shape[-1])
+    height = max(height, 4 * a.shape[-1])
     rest = a.shape[-2] % height
     terms = [matmul(hermitian(a[..., :rest, :]), b[..., :rest, :])]
     if blocks := a.shape[-2] // height:
@@ -36,7 +37,18 @@ def cross(a: Array, b: Array) -> Array:
     return total(terms)
 
 
-def _by_reflections(A: Array) -> tuple[Array, Array]:
+def householder(A: Array, sizes: Array) -> tuple[Array, Array]:
+    """Q and R, with the rows taken in the order of falling `sizes`.
+
+    Reflections keep small rows accurate beside huge ones, and zero rows exact, if those come last.
+    """
+    xp = namespace(A)
+    order = xp.argsort(-sizes, axis=-1, stable=True)[..., None]
+    Q, R = _by_blocks(xp.take_along_axis(A, order, axis=-2))
+    return xp.take_along_axis(Q, xp.argsort(order, axis=-2), axis=-2), R
+
+
+def _by_blocks(A: Array) -> tuple[Array, Array]:
     """A long matrix goes by blocks, whose triangles are then stacked and factored in turn."""
     *batch, n, p = A.shape
     height = max(QR_ROWS, 4 * p)
@@ -44,7 +56,7 @@ def _by_reflections(A: Array) -> tuple[Array, Array]:
         return library.qr(A)
     blocks = -(-n // height)
     inner, triangles = library.qr(pad_end(A, -2, -n % height).reshape(*batch, blocks, height, p))
-    outer, R = _by_reflections(triangles.reshape(*batch, blocks * p, p))
+    outer, R = _by_blocks(triangles.reshape(*batch, blocks * p, p))
     Q = inner @ outer.reshape(*batch, blocks, p, p)
     return Q.reshape(*batch, blocks * height, p)[..., :n, :], R
 
@@ -52,8 +64,12 @@ def _by_reflections(A: Array) -> tuple[Array, Array]:
 def orthogonal_factors(A: Array) -> tuple[Array, Array]:
     """Q and R, for a finite A of any rank and range."""
     (n, p), info = A.shape[-2:], np.finfo(A.dtype)
+
+    def by_reflections() -> tuple[Array, Array]:
+        return householder(A, A.any(-1).astype(np.int8))
+
     if n < p:
-        return _by_reflections(A)
+        return by_reflections()
 
     # Substitution keeps QR = A whatever R is, so only Q's orthogonality is left to check.
     first = library.cholesky(cross(A, A))
@@ -66,7 +82,7 @@ def orthogonal_factors(A: Array) -> tuple[Array, Array]:
 
     loss = abs2(gram - identity_like(gram)).sum((-2, -1))
     in_range = first.diagonal(axis1=-2, axis2=-1).real > (info.tiny / info.eps) ** 0.5
-    return branch((loss < 0.25).all() & in_range.all(), again, lambda: _by_reflections(A))
+    return branch((loss < 0.25).all() & in_range.all(), again, by_reflections)
 
 
 def reduce(rows: Rows) -> Triangle:
@@ -87,8 +103,11 @@ def reduce(rows: Rows) -> Triangle:
         xp.where(valid_in_use, Q, 0),
         xp.where(valid_in_use, R, xp.where(valid, 0, xp.nan).astype(dtype)),
     )
-    c = cross(Q, y[..., None])[..., 0]
-    rest = length(y - matvec(Q, c))[..., None].astype(dtype)
+    c = cross(Q, y[..., None], PROJECTED_ROWS)[..., 0]
+    # A library's long sums round more than QR may, so what they missed is projected once more.
+    y = y - matvec(Q, c)
+    missed = cross(Q, y[..., None], PROJECTED_ROWS)[..., 0]
+    c, rest = c + missed, length(y - matvec(Q, missed))[..., None].astype(dtype)
     logs = rows.log_weights().sum(-1)
     return Triangle(pad_end(R, -2, 1), joined([c, rest], -1), rows.nobs(), logs, status)
 

@@ -14,12 +14,15 @@ from jaxest.core.arrays import (
     hermitian,
     identity_like,
     joined,
+    loop,
     namespace,
     or_nan,
+    pad_end,
     real_diagonal,
     trailing,
 )
 from jaxest.core.portable import library
+from jaxest.core.portable.reduction import householder
 from jaxest.core.product import matvec
 from jaxest.core.rank import CUTOFF, is_clearly_full
 from jaxest.core.sums import length
@@ -31,8 +34,8 @@ class Inverse(NamedTuple):
     """With t = rangeᴴc for the projected response c, the estimate is factor[:, :rank] @ t."""
 
     factor: Array  # (..., p, p), as in `Solution`
-    range: Array  # (..., p, p): the fitted part of c is range @ t
-    penalty: Array  # (..., p, p): the penalised part of z is penalty @ t
+    range: Array  # (..., p, p)
+    rest: Array  # (..., p, p): restᴴc has the norm of the misfit, and rest restᴴc is c's residual
     logdet: Array
     inflation: Array
     rank: Array
@@ -53,17 +56,17 @@ def solve(triangle: Triangle, prior: Prior | None, designs: tuple[int, ...]) -> 
 
     c, mean = triangle.projection[..., :p], None if prior is None else prior.mean
     c = c if mean is None else c - matvec(R, mean)
-    t = matvec(hermitian(inverse.range), c)
-    coef = shift = matvec(inverse.factor, t)
+    coef = shift = matvec(inverse.factor, matvec(hermitian(inverse.range), c))
     if mean is not None:
         coef = mean + shift
-    residual = xp.hypot(triangle.projection[..., p].real, length(c - matvec(inverse.range, t)))
+    beyond, misfit = triangle.projection[..., p].real, matvec(hermitian(inverse.rest), c)
+    residual = xp.hypot(beyond, length(matvec(inverse.rest, misfit)))
     size = residual + (sizes * abs(coef)).sum(-1)
     status = xp.maximum(design_status, flag(inverse.rank < p, Status.RANK_DEFICIENT))
     status = xp.maximum(status, flag(live & ~xp.isfinite(size), Status.NONFINITE))
 
     own = {"coef": coef, "shift": shift, "residual_norm": residual, "rss": residual**2}
-    own["misfit"] = residual**2 + abs2(matvec(inverse.penalty, t)).sum(-1)
+    own["misfit"] = beyond**2 + abs2(misfit).sum(-1)
     own["rounding"] = size * np.finfo(R.dtype).eps
     shared = {"factor": inverse.factor, "logdet": inverse.logdet}
     shared["cond"] = xp.sqrt(xp.maximum(inverse.inflation - (p - 1), 1))
@@ -103,23 +106,23 @@ def _invert(R: Array, prior: Prior | None) -> Inverse:
     return branch(doubtful.any(), reveal_rank, lambda: regular)
 
 
-def _sorted_qr(A: Array) -> tuple[Array, Array]:
-    """Reflections keep small rows accurate beside huge ones only if the huge ones come first."""
-    xp = namespace(A)
-    order = xp.argsort(-abs(A).max(-1), axis=-1)[..., None]
-    Q, R = library.qr(xp.take_along_axis(A, order, axis=-2))
-    return xp.take_along_axis(Q, xp.argsort(order, axis=-2), axis=-2), R
-
-
 def _with_prior(R: Array, basis: Array, proper: Array, sizes: Array) -> Inverse:
     """QR of the data's rows stacked on a unit row for each proper coordinate."""
     xp, p, proper = namespace(R), R.shape[-1], proper.astype(sizes.dtype)
-    Q, T = _sorted_qr(joined([R @ basis, as_diagonal(proper).astype(R.dtype)], -2))
+    stack = joined([R @ basis, as_diagonal(proper).astype(R.dtype)], -2)
+    Q, T = householder(pad_end(stack, -1, p), abs(stack).max(-1))  # zero columns make Q square
+    T = T[..., :p, :p]
     F = library.divide(identity_like(T), T)
     logdet = 2 * xp.log(real_diagonal(T)).sum(-1)
     inflation = abs2(xp.hypot(sizes, proper)[..., None] * F).sum((-2, -1))
     rank = xp.full(logdet.shape, p, np.int32)
-    return Inverse(basis @ F, Q[..., :p, :], Q[..., p:, :], logdet, inflation, rank)
+    return Inverse(basis @ F, Q[..., :p, :p], Q[..., :p, p:], logdet, inflation, rank)
+
+
+def _project_out(N: Array, M: Array) -> Array:
+    for _ in range(2):  # the first round leaves ε of what it removed, which can be most of all
+        M = M - N @ (hermitian(N) @ M)
+    return M
 
 
 def _minimum_norm(R: Array, basis: Array | None, flat: Array, sizes: Array) -> Inverse:
@@ -138,24 +141,36 @@ def _minimum_norm(R: Array, basis: Array | None, flat: Array, sizes: Array) -> I
     kept, directions = values > cutoff, V / scale[..., None]
     columns = kept[..., None, :]
 
-    # Rounding in the null vectors would be blown up by the scales, and mark every error infinite.
-    null = xp.where(columns, 0, V)
+    def separate(j: Array, null: Array) -> Array:
+        """A step of Gauss–Jordan elimination, for the reasons in `core.rank.separate`."""
+        vector = xp.take(null, j, axis=-1)[..., None]
+        row = xp.take_along_axis(null, abs(vector).argmax(-2, keepdims=True), axis=-2)
+        pivot = xp.take(row, j, axis=-1)[..., None]
+        return null - vector * xp.where((index != j) & (pivot != 0), row / pivot, 0)
+
+    rank = kept.sum(-1, dtype=np.int32)
+    null = loop(rank.min(), p, separate, xp.where(columns, 0, V))
     noise = xp.minimum(cutoff / xp.where(kept, values, xp.inf).min(-1, keepdims=True), eps**0.5)
-    null = xp.where((length(null) > noise)[..., None], null, 0) / scale[..., None]
+    null = xp.where(abs(null) > (noise * length(null.mT))[..., None, :], null, 0) / scale[..., None]
 
     if basis is None:
         factor, unused = directions * xp.where(kept, 1 / values, 0)[..., None, :], cutoff[..., 0]
-        inverse = Inverse(factor, U, xp.zeros_like(R), xp.zeros_like(unused), unused, unused)
+        inverse = Inverse(factor, U, xp.where(columns, 0, U), xp.zeros_like(unused), unused, unused)
     else:
         null = basis @ null
         inverse = _with_prior(R, xp.where(columns, basis @ directions, 0), proper | ~kept, sizes)
-    null = xp.where(columns, 0, _sorted_qr(null[..., ::-1])[0][..., ::-1])
-    factor = inverse.factor
-    for _ in range(2):  # the first round leaves ε of what it removed, which can be most of all
-        factor = factor - null @ (hermitian(null) @ factor)
+
+    def orthonormalise(j: Array, null: Array) -> Array:
+        """Gram–Schmidt keeps a vector's zeros, which reflections would fill with rounding."""
+        vector = _project_out(xp.where(index < j, null, 0), xp.take(null, j, axis=-1)[..., None])
+        size = length(vector.mT)[..., None]
+        return xp.where(index == j, xp.where(size > 0, vector / size, 0), null)
+
+    null = loop(rank.min(), p, orthonormalise, null)
+    factor = _project_out(null, inverse.factor)
     return inverse._replace(
         factor=xp.where(columns, factor, null),
         range=xp.where(columns, inverse.range, 0),
         inflation=xp.full_like(inverse.inflation, xp.inf),
-        rank=kept.sum(-1, dtype=np.int32),
+        rank=rank,
     )

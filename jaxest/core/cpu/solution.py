@@ -78,7 +78,7 @@ def posterior(job: Any, diagonal: bool) -> None:
             for j in range(p):
                 work[j, 0] = z[t, j] * (1.0 - job.flat[j])
             share = where(misfit > 0.0, algebra.length(work, 0, p) / misfit, 0.0)
-            rest = misfit * sqrt(where(share < 1.0, 1.0 - share * share, 0.0))
+            rest = misfit * sqrt(where(share < 1 - 4 * epsilon(share), 1.0 - share * share, 0.0))
             job.residual_norm[t, 0] = where(lost, rest, job.residual_norm[t, 0])
 
 

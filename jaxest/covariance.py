@@ -1,13 +1,25 @@
 """Covariances of the noise and of the prior.
 
 Each is a pytree, and its arrays may have leading batch axes that broadcast with the problems'.
+Each knows how to act as noise, as a prior, and between two matrices. Those methods see arrays that
+are checked, floating, and aligned on their batch axes.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import jax
+import numpy as np
+from jax import Array
 from jax.tree_util import GetAttrKey, register_pytree_with_keys
-from jaxtyping import ArrayLike
+
+from jaxest.core import autoregression
+from jaxest.core.arrays import finite, hermitian, namespace
+from jaxest.core.product import matmul
+from jaxest.core.roots import whitening
+from jaxest.core.types import Rows
+from jaxest.model import noise, prior
+from jaxest.status import Status, flag
 
 
 class Covariance:
@@ -32,6 +44,34 @@ class Covariance:
             lambda _, arrays: cls(*arrays),
         )
 
+    def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
+        """Rows with this noise, as uncorrelated ones."""
+        raise NotImplementedError
+
+    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+        """Its root, which may have any number of columns unless it must be `square`."""
+        raise NotImplementedError
+
+    def _between(self, H: Array) -> tuple[Array, Array]:
+        """HΣHᴴ, and the status of Σ, which may be singular here."""
+        own, status, _ = self._as_prior(H.shape[-1], H.dtype, square=False)
+        status = namespace(H).maximum(status, flag(own.flat.any(-1), Status.NONFINITE))
+        if own.cov is None:
+            return _gram(matmul(H, own.root)), status
+        return matmul(matmul(H, own.cov), hermitian(H)), status
+
+
+def _cast(array: Any, dtype: np.dtype) -> Any:
+    return array.astype(dtype, copy=False)
+
+
+def _real(array: Any, dtype: np.dtype) -> Any:
+    return _cast(array, np.finfo(dtype).dtype)
+
+
+def _gram(root: Array) -> Array:
+    return matmul(root, hermitian(root))
+
 
 @dataclass(frozen=True, eq=False)
 class Isotropic(Covariance):
@@ -42,8 +82,17 @@ class Isotropic(Covariance):
            [0., 4.]])
     """
 
-    var: ArrayLike
+    var: Any
     core_axes = {"var": 0}
+
+    def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
+        return noise.Whitened(rows, _real(self.var, rows.dtype))
+
+    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+        return prior.from_variances(_real(self.var, dtype)[..., None].repeat(p, -1))
+
+    def _between(self, H: Array) -> tuple[Array, Array]:
+        return Diagonal(_real(self.var, H.dtype)[..., None])._between(H)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +106,20 @@ class Diagonal(Covariance):
     array([1.])
     """
 
-    var: ArrayLike
+    var: Any
     core_axes = {"var": 1}
+
+    def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
+        return noise.by_variances(rows, _real(self.var, rows.dtype))
+
+    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+        return prior.from_variances(_real(self.var, dtype))
+
+    def _between(self, H: Array) -> tuple[Array, Array]:
+        xp, var = namespace(H), _real(self.var, H.dtype)
+        var = xp.where((H != 0).any(-2) | xp.isfinite(var), var, 0)  # an excluded row's is free
+        status = noise.variance_status(var, var >= 0).max(-1)
+        return matmul(H * finite(var)[..., None, :], hermitian(H)), status
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +133,14 @@ class Dense(Covariance):
     np.float64(0.75)
     """
 
-    matrix: ArrayLike
+    matrix: Any
     core_axes = {"matrix": 2}
+
+    def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
+        return noise.by_matrix(rows, self.matrix)
+
+    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+        return prior.from_matrix(self.matrix, dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +151,14 @@ class Factor(Covariance):
     array([1., 1.])
     """
 
-    L: ArrayLike
+    L: Any
     core_axes = {"L": 2}
+
+    def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
+        return noise.by_factor(rows, self.L)
+
+    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+        return prior.from_factor(_cast(self.L, dtype), square)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,8 +170,19 @@ class Precision(Covariance):
     array([2., 1.])
     """
 
-    matrix: ArrayLike
+    matrix: Any
     core_axes = {"matrix": 2}
+
+    def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
+        inverse, status = whitening(self.matrix)
+        return noise.by_factor(rows, hermitian(inverse), status)
+
+    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+        return prior.from_precision(self.matrix, dtype)
+
+    def _between(self, H: Array) -> tuple[Array, Array]:
+        inverse, status = whitening(self.matrix)
+        return _gram(matmul(H, hermitian(inverse))).astype(H.dtype), status
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,9 +196,33 @@ class AR(Covariance):
     np.float64(4.0)
     """
 
-    coefs: ArrayLike
-    var: ArrayLike | None = None
+    coefs: Any
+    var: Any = None
     core_axes = {"coefs": 1, "var": 0}
+
+    def _process(self, dtype: np.dtype) -> autoregression.Process:
+        return autoregression.process(
+            (_cast if np.iscomplexobj(self.coefs) else _real)(self.coefs, dtype)
+        )
+
+    def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
+        whitened = noise.by_filter(rows, self._process(rows.dtype), may_compress)
+        return whitened._replace(variance=None if self.var is None else _real(self.var, rows.dtype))
+
+    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+        ar, var = self._process(dtype), _real(self.var, dtype)
+        xp = namespace(var)
+        root = autoregression.colour(ar, xp.eye(p, dtype=dtype).reshape((1,) * var.ndim + (p, p)))
+        own = prior.from_matrix(var[..., None, None] * _gram(root), dtype)
+        return own._replace(status=xp.maximum(own.status, ar.status))
+
+    def _between(self, H: Array) -> tuple[Array, Array]:
+        ar, var = self._process(H.dtype), _real(self.var, H.dtype)
+        xp = namespace(H)
+        columns = H.mT * xp.ones_like(ar.variances[..., :1, None])
+        root = jax.vjp(lambda z: autoregression.colour(ar, z), columns)[1](columns)[0].mT
+        status = xp.maximum(ar.status, noise.variance_status(var, var >= 0))
+        return finite(var)[..., None, None] * _gram(root), status
 
 
 def is_correlated(covariance: Covariance | None) -> bool:

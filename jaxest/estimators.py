@@ -1,17 +1,17 @@
 """The estimators of β in y = Xβ + ε, and their errors."""
 
-import dataclasses
 from typing import Any, Literal
 
 from jaxtyping import Array, ArrayLike, Float, Inexact
 
-from jaxest.covariance import AR, Covariance, is_correlated
+from jaxest.covariance import AR, Covariance
 from jaxest.fit import Fit
 from jaxest.inputs.checks import NanPolicy, check, check_choice, require_variance
 from jaxest.inputs.eager import checked_once
-from jaxest.inputs.problem import Options, Problem, is_wide, run_problem
-from jaxest.model import estimates, planning
+from jaxest.inputs.problem import Options, Problem, run_problem
+from jaxest.model import estimates
 from jaxest.model import groups as grouping
+from jaxest.model.expected_error import expected_error
 from jaxest.status import reported
 
 Robust = Literal["HC0", "HC1", "HC2", "HC3"] | None
@@ -201,29 +201,21 @@ def _least_squares(
     scale, estimate = split_scale(scale, known)
     problem, options = check(given._replace(scale=scale), nan_policy, axis, required=("y",))
     table = grouping.check(groups, num_groups, problem, given.y)
-    if robust is None:
-        return _fit(estimates.least_squares, problem, options, table, estimate)
-    if table is None:
-        return reported(run_problem(estimates.least_squares, problem, options, estimate, robust))
-    fit = grouping.run_table(estimates.of_groups, problem, options, table, estimate, robust)
-    return reported(dataclasses.replace(fit, _labels=table.labels))
+    if robust is None or table is None:
+        return _fit(estimates.least_squares, problem, options, table, estimate, robust)
+    result = table.run(grouping.with_robust_errors, problem, options, estimate, robust)
+    return reported(Fit(result, options.axis, table.labels))
 
 
 def _fit(
     function: Any, problem: Problem, options: Options, table: grouping.Table | None, *static: Any
 ) -> Fit:
-    if table is not None:
-        problem, options = (
-            grouping.reduce(problem, options, table),
-            options._replace(omit_nan=False),
-        )
-    n, p = problem.X.shape[-2:]
-    direct = not is_correlated(problem.noise) and not is_wide(n, p, problem.prior)
-    fit = run_problem(function, problem, options._replace(exact_in_kernel=direct), *static)
-    return reported(fit if table is None else dataclasses.replace(fit, _labels=table.labels))
+    problem = problem if table is None else table.compressed(problem, options)
+    estimate = run_problem(function, problem, options, *static)
+    return reported(Fit(estimate, options.axis, None if table is None else table.labels))
 
 
 def _before_data(given: Problem, trace: bool) -> Any:
     problem, options = check(given, required=("noise",))
     require_variance(problem)
-    return reported(run_problem(planning.expected_error, problem, options, trace)).value
+    return reported(run_problem(expected_error, problem, options, trace)).value

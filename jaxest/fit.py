@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int, Real
 
 from jaxest.host.arrays import as_array, is_jax
 from jaxest.host.dispatch import run
+from jaxest.host.precision import Precise, has_precise, ready_for, rounded
 from jaxest.host.stored import Stored
 from jaxest.inference import members, tails
-from jaxest.inference.uncertainty import Factored, Uncertainty
+from jaxest.inference.estimate import Estimate
+from jaxest.inference.uncertainty import Factored
 from jaxest.inputs.checks import check_indexes
 from jaxest.inputs.labels import Labels
 from jaxest.status import EstimationError, Status, count_statuses, describe, has_estimate, reported
@@ -61,27 +63,24 @@ class Fit:
     (array([1.1, 1.1]), array([0.972, 0.52 ]))
     """
 
-    coef: Inexact[Array, "*batch p"]
-    """The estimate β̂."""
-    rss: Float[Array, "*batch"]
-    """The weighted residual sum of squares rᴴV⁻¹r, with r = y − Xβ̂, and without a prior's term."""
-    status: Int[Array, "*batch"]
-    """A `Status` per problem."""
-    # The covariance is scale · variance · uncertainty. None stands for 1.
-    _uncertainty: Uncertainty
-    _variance: Array | None
-    _rounding: Array  # see `core.types.Solution`
-    _nobs: Array
-    _rank: Array
-    _cond: Array
+    _estimate: Estimate
     _axis: int = dataclasses.field(metadata={"static": True})
-    _scale: Array | None = None
-    _residual_norm: Array | None = None  # at unit variance, as is
-    _spread: Array | None = None  # the norm of y about its mean
-    _log_evidence: Array | None = None
-    _sandwich: Uncertainty | None = None  # the whole covariance, if the errors are robust
-    _scale_is_estimated: bool = dataclasses.field(default=False, metadata={"static": True})
     _labels: Labels | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def coef(self) -> Inexact[Array, "*batch p"]:
+        """The estimate β̂."""
+        return rounded(self._estimate.coef)
+
+    @property
+    def rss(self) -> Float[Array, "*batch"]:
+        """The weighted residual sum of squares rᴴV⁻¹r, with r = y − Xβ̂, without a prior's term."""
+        return self._estimate.rss
+
+    @property
+    def status(self) -> Int[Array, "*batch"]:
+        """A `Status` per problem."""
+        return self._estimate.status
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -116,36 +115,38 @@ class Fit:
     @property
     def nobs(self) -> Int[Array, "*batch"]:
         """The number of rows in use."""
-        return self._per_problem(self._nobs)
+        return self._per_problem(self._estimate.nobs)
 
     @property
     def rank(self) -> Int[Array, "*batch"]:
         """The number of directions that the data, with the prior if there is one, determine."""
-        return self._if_solved(self._rank, 0)
+        return self._if_solved(self._estimate.rank, 0)
 
     @property
-    def dof(self) -> Int[Array, "*batch"]:
-        """nobs − rank, and not less than 0."""
-        return (self.nobs - self.rank).clip(0)
+    def dof(self) -> Real[Array, "*batch"]:
+        """nobs − rank, and not less than 0. Under forgetting, a row counts as its discount."""
+        if (rows := self._estimate.effective_nobs) is None:
+            return (self.nobs - self.rank).clip(0)
+        return (rows - self.rank.astype(rows.dtype)).clip(0)
 
     @property
     def cond(self) -> Float[Array, "*batch"]:
         """The condition number of the whitened design with unit columns, to within a factor √p."""
-        return self._if_solved(self._cond, np.nan)
+        return self._if_solved(self._estimate.cond, np.nan)
 
     @property
     def r2(self) -> Float[Array, "*batch"]:
         """From `lse` and `wls`: 1 − rss / tss, with tss taken about the weighted mean of y."""
-        if self._spread is None:
+        if self._estimate.spread is None:
             raise AttributeError("r2 comes from lse and wls. A fit from lmmse has log_evidence.")
         return self._read(members.explained)
 
     @property
     def log_evidence(self) -> Float[Array, "*batch"]:
         """From `lmmse`: log N(y; Xμ, XPXᴴ + Σ), with unit density along flat directions."""
-        if self._log_evidence is None:
+        if self._estimate.log_evidence is None:
             raise AttributeError("log_evidence needs a prior. Fit with jaxest.lmmse.")
-        return self._log_evidence
+        return self._estimate.log_evidence
 
     def predict(self, X: ArrayLike, *, groups: Any = None) -> Inexact[Array, "*batch m"]:
         """The fitted mean Xβ̂ at new rows `(..., m, p)`. The rows come out on the fit's `axis`.
@@ -207,7 +208,7 @@ class Fit:
         t = tails.critical_value(float(level), None if dof is None else dof[..., None], self.rss)
         return run(
             members.interval,
-            (self._unlabelled(), t),
+            (self._estimate, t),
             (self.status.ndim, 0 if dof is None else self.status.ndim),
             traced=self._is_wide,
         )
@@ -219,7 +220,7 @@ class Fit:
         >>> jaxest.lmmse([[1, 1]], [3], noise=1, prior=1).sample(jax.random.key(0), 5).shape
         (5, 2)
         """
-        if self._log_evidence is None:
+        if self._estimate.log_evidence is None:
             raise AttributeError("sample draws from a posterior. Fit with jaxest.lmmse.")
         if not isinstance(key, jax.Array):
             raise TypeError(
@@ -228,7 +229,7 @@ class Fit:
         size = (
             *np.atleast_1d(np.array(shape, int)).tolist(),
             *self.status.shape,
-            self._uncertainty.width,
+            self._estimate.uncertainty.width,
         )
         if is_jax(self) or isinstance(key, jax.core.Tracer):
             normal: Any = jax.random.normal(
@@ -239,7 +240,7 @@ class Fit:
                 normal = np.asarray(jax.random.normal(key, size, self.coef.dtype))
         return run(
             members.draws,
-            (self._unlabelled(), normal),
+            (self._estimate, normal),
             (self.status.ndim, len(size) - 1),
             traced=True,
         )
@@ -282,32 +283,28 @@ class Fit:
         """A member of a design, which a failed problem may share with others."""
         return (jnp if is_jax(value) else np).where(has_estimate(self.status), value, otherwise)
 
-    def _read(self, member: Callable[["Fit"], Array]) -> Any:
+    def _read(self, member: Callable[[Estimate], Array]) -> Any:
         """Compute a member, once. A traced value is not kept: it would outlive its trace."""
         value = self.__dict__.get(member.__name__)
         if value is None:
             work = self.coef.shape[-1] ** 2 if member is members.covariance else 0
             value = run(
-                member, (self._unlabelled(),), self.status.ndim, work=work, traced=self._is_wide
+                member, (self._estimate,), self.status.ndim, work=work, traced=self._is_wide
             )
             if not isinstance(value, jax.core.Tracer):
                 self.__dict__[member.__name__] = value
         return value
 
-    def _unlabelled(self) -> "Fit":
-        """Labels are part of the tree's structure, and new ones would compile anew."""
-        return self if self._labels is None else dataclasses.replace(self, _labels=None)
-
     @property
     def _is_wide(self) -> bool:
-        return not isinstance(self._uncertainty, Factored)
+        return not isinstance(self._estimate.uncertainty, Factored)
 
     @property
     def _parts(self) -> int:
         return 2 if self.coef.dtype.kind == "c" else 1
 
     def _test_dof(self) -> Any:
-        return self._parts * self.dof if self._scale_is_estimated else None
+        return self._parts * self.dof if self._estimate.scale_is_estimated else None
 
     def _combinations(self, name: str, rows: ArrayLike, vector: bool = False) -> tuple[bool, Any]:
         """Whether `rows` was a vector, and `rows` as a floating array (..., m, p)."""
@@ -319,13 +316,16 @@ class Fit:
                 + (f" For one row, pass {name}[None]." if array.shape == (p,) else "")
             )
         array = np.asarray(array) if isinstance(array, Stored) else array
+        array = array[None] if (is_vector := array.ndim == 1) else array
         if np.ma.is_masked(rows):
             array = np.where(np.ma.getmask(rows), np.nan, array)
+        if isinstance(array, np.ndarray) and has_precise(self._estimate):
+            return is_vector, Precise.of(array)
         if array.dtype.kind in "biu":
             array = array.astype(np.finfo(self.coef.dtype).dtype)
-        return array.ndim == 1, array[None] if array.ndim == 1 else array
+        return is_vector, array
 
-    def _with_rows(self, function: Callable[["Fit", Array], Any], rows: Any) -> Any:
+    def _with_rows(self, function: Callable[[Estimate, Array], Any], rows: Any) -> Any:
         try:
             np.broadcast_shapes(rows.shape[:-2], self.status.shape)
         except ValueError:
@@ -336,13 +336,15 @@ class Fit:
         work = rows.shape[-2] * (1 if function is members.predict else rows.shape[-1])
         return run(
             function,
-            (self._unlabelled(), rows),
+            (ready_for(rows, self._estimate), rows),
             (self.status.ndim, rows.ndim - 2),
             work=work,
             traced=self._is_wide,
         )
 
-    def _at_rows(self, function: Callable[["Fit", Array], Array], X: ArrayLike, groups: Any) -> Any:
+    def _at_rows(
+        self, function: Callable[[Estimate, Array], Array], X: ArrayLike, groups: Any
+    ) -> Any:
         rows = self._combinations("X", X)[1]
         if groups is None:
             values = self._with_rows(function, rows)
@@ -354,7 +356,6 @@ class Fit:
                 "groups= needs a fit with one problem per group, and X of shape (m, p)."
             )
         check_indexes(X=X, groups=groups)
-        index = self._labels.find(groups, len(rows))
-        return run(
-            members.by_group, (self._unlabelled(), rows, index), 0, function, traced=self._is_wide
-        )
+        index = self._labels.find(groups, rows.shape[0])
+        operands = ready_for((rows, index), self._estimate), rows, index
+        return run(members.by_group, operands, 0, function, traced=self._is_wide)

@@ -8,23 +8,26 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxest.core.arrays import finite
-from jaxest.core.compress import augmented, root_weights
-from jaxest.core.types import used, weighted
+from jaxest.core.arrays import joined, namespace
+from jaxest.core.compress import whitened
+from jaxest.core.types import Rows
 from jaxest.core.windows import window_rows
-from jaxest.covariance import Covariance, Isotropic
+from jaxest.covariance import Covariance
 from jaxest.estimators import Scale, split_scale
 from jaxest.fit import Fit
 from jaxest.host.arrays import is_jax
 from jaxest.host.dispatch import run
+from jaxest.inference.estimate import Estimate
 from jaxest.inputs.checks import NanPolicy, check, check_count, refuse_correlated
-from jaxest.inputs.problem import Census, Options, Problem, batch_ndims, unrounded
+from jaxest.inputs.problem import Options, Problem, batch_ndims
 from jaxest.model import estimates
 from jaxest.model import groups as grouping
-from jaxest.model.noise import whitened_rows
+from jaxest.model.noise import Whitened
+from jaxest.model.rows import whitened_rows
 from jaxest.status import Status, describe, flag, warn
 
 STRETCH = 1 << 20  # elements of the windows' rows that one piece of a long NumPy series forms
+NO_GROUP = -1
 
 
 def rolling(
@@ -71,7 +74,7 @@ def rolling(
     static = options, min(window, n), min_nobs, estimate
 
     if table is None:
-        fit = _along_series(problem, np.arange(n) == 0, *static)
+        fit = _along_series(problem, np.zeros(n, np.int32), *static)
     else:
         if any(jax.tree.leaves(batch_ndims(problem))):
             raise ValueError(
@@ -80,15 +83,19 @@ def rolling(
         order = table.segments.order
         xp = jnp if is_jax((problem, order)) else np
         codes = xp.asarray(table.codes)[order]
-        starts = xp.concatenate([xp.ones(1, bool), codes[1:] != codes[:-1]])
+        codes = xp.where(codes == len(table.labels.values), NO_GROUP, codes)
         fit = _along_series(
-            _at_rows(problem, lambda x, axis: xp.take(x, order, axis)), starts, *static
+            _at_rows(
+                problem, lambda x, _: x[order] if namespace(order) is np else jnp.asarray(x)[order]
+            ),
+            codes,
+            *static,
         )
         back = xp.argsort(order)
         fit = jax.tree.map(lambda x: x[back], fit)
     if isinstance(fit.status, np.ndarray):
         warn(describe(np.where(fit.status == Status.NO_DATA, 0, fit.status)))
-    return fit
+    return Fit(fit, -1)
 
 
 def _at_rows(problem: Problem, function: Any) -> Problem:
@@ -99,13 +106,13 @@ def _at_rows(problem: Problem, function: Any) -> Problem:
 
 
 def _along_series(
-    problem: Problem, starts: Any, options: Options, window: int, *static: Any
-) -> Fit:
+    problem: Problem, codes: Any, options: Options, window: int, *static: Any
+) -> Estimate:
     """A long NumPy series goes in overlapping pieces, which bound the memory and fit the cache."""
     n, p = problem.X.shape[-2:]
     length = min(n, max(8 * window, STRETCH // (2 * (p + 2) ** 2)))
 
-    def piece(start: int, length: int) -> Fit:
+    def piece(start: int, length: int) -> Estimate:
         part = (
             problem
             if length == n
@@ -113,7 +120,7 @@ def _along_series(
                 problem, lambda x, axis: x[(slice(None),) * axis + (slice(start, start + length),)]
             )
         )
-        operands, work = (part, starts[start : start + length]), 4 * length * (p + 2) ** 2
+        operands, work = (part, codes[start : start + length]), 4 * length * (p + 2) ** 2
         return run(
             _windows,
             operands,
@@ -122,10 +129,9 @@ def _along_series(
             window,
             *static,
             work=work,
-            traced=True,
         )
 
-    if length == n or not isinstance(problem.y, np.ndarray) or is_jax((problem, starts)):
+    if length == n or not isinstance(problem.y, np.ndarray) or is_jax((problem, codes)):
         return piece(0, n)
     whole, done = piece(0, length), length
     axis = whole.status.ndim - 1
@@ -146,54 +152,45 @@ def _along_series(
     return whole
 
 
-def _windows(problem: Problem, starts: Array, options: Options, *static: Any) -> Fit:
-    return unrounded(problem, _fit_windows, options, starts.ravel(), *static)
+def _windows(
+    problem: Problem, codes: Array, options: Options, window: int, min_nobs: int, estimate: bool
+) -> Estimate:
+    """`codes` gives the group of each row. Those of one group are neighbours."""
+    rows, variance, *_ = whitened_rows(problem, options)
+    xp, codes, w = namespace(rows.X), codes.ravel(), rows.weight()
+    ones = xp.ones((1,) * (rows.y.ndim - 1) + (len(codes), 1), rows.dtype)
+    A, _, status = whitened(joined([rows.X, ones, rows.y[..., None]], -1), rows)
 
-
-def _fit_windows(
-    problem: Problem, options: Options, starts: Array, window: int, min_nobs: int, estimate: bool
-) -> Fit:
-    compressed = _compressed(problem, starts, options, window, min_nobs)
-    fit = estimates.least_squares(compressed, options._replace(omit_nan=False, axis=-1), estimate)
-    batch = fit.status.shape
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[len(batch) :]), fit)
-
-
-def _compressed(
-    problem: Problem, starts: Array, options: Options, window: int, min_nobs: int
-) -> Problem:
-    """One problem per window."""
-    whitened = whitened_rows(problem, options)
-    rows, n = whitened.rows, len(starts)
-    root, status = root_weights(rows)
-    A, column = augmented(rows), None if root is None else root[..., None]
-    A = used(column, jnp.concatenate([A, jnp.ones_like(A[..., :1])], axis=-1))
-    status = jnp.maximum(status, flag(~jnp.isfinite(A).all(-1), Status.NONFINITE))
-    A = jnp.vectorize(lambda A: window_rows(A, starts, window), signature="(n,m)->(n,k,m)")(
-        weighted(column, finite(A))
-    )
-
-    index = jnp.arange(n)
-    first = jnp.maximum(index - window + 1, jax.lax.cummax(jnp.where(starts, index, 0)))
+    index = xp.arange(len(codes), dtype=np.int32)
+    group_start = xp.maximum.accumulate(xp.where(codes != xp.roll(codes, 1), index, 0))
+    first = xp.maximum(index - (window - 1), group_start)
 
     def count(marked: Array) -> Array:
-        totals = jnp.cumsum(marked, axis=-1, dtype=jnp.int32)
-        return totals - (totals - marked)[..., first]
+        """In each window."""
+        totals = xp.cumsum(marked, axis=-1, dtype=np.int32)
+        return totals - (totals - marked).take(first, -1)
 
-    w = rows.weight()
-    nobs = jnp.broadcast_to(index - first + 1 if w is None else count(w != 0), status.shape).astype(
-        jnp.int32
+    nobs = (index - first + 1).reshape(ones.shape[:-1]) if w is None else count(w != 0)
+    if xp is not np or status.any():
+        faults = Status.NONFINITE, Status.INVALID_COVARIANCE
+        status = xp.maximum(*(flag(count(status == fault.value) > 0, fault) for fault in faults))
+    status = xp.where(nobs < min_nobs, np.int8(Status.NO_DATA.value), status)
+    if xp is not np:
+        status = xp.maximum(status, grouping.stray_labels(rows, codes == NO_GROUP))
+
+    windows = window_rows(
+        Rows(A[..., :-2], A[..., -1], constant=A[..., -2]), first, index + 1, window
     )
-    faults = [
-        flag(count(status == fault.value) > 0, fault)
-        for fault in (Status.NONFINITE, Status.INVALID_COVARIANCE)
-    ]
-    status = jnp.where(nobs < min_nobs, jnp.int8(Status.NO_DATA.value), jnp.maximum(*faults))
-    return Problem(
-        A[..., :-2],
-        A[..., -2],
-        noise=None if whitened.variance is None else Isotropic(whitened.variance[..., None]),
-        scale=None if problem.scale is None else problem.scale[..., None],
-        census=Census(nobs, jnp.zeros((1,) * nobs.ndim, A.real.dtype), status),
-        constant=A[..., -1],
+    variance, scale = (None if a is None else a[..., None] for a in (variance, problem.scale))
+    fit = estimates.of_rows(
+        Whitened(windows._replace(status=status), variance, nobs=nobs), scale, estimate
+    )
+    batch = fit.status.shape
+    return jax.tree.map(
+        lambda x: (
+            x
+            if x.shape[: len(batch)] == batch
+            else xp.broadcast_to(x, batch + x.shape[len(batch) :])
+        ),
+        fit,
     )

@@ -27,6 +27,8 @@ class Status(enum.IntEnum):
     """A value in use is NaN or infinite; the results are NaN."""
     INVALID_COVARIANCE = 4
     """A negative weight or variance, or an asymmetric or indefinite matrix; the results are NaN."""
+    INVALID_LABEL = 5
+    """A row in use has a traced label outside 0 to num_groups − 1; the results are NaN."""
 
 
 def flag(condition: Array, status: Status) -> Array:
@@ -43,6 +45,7 @@ _CAUSES = {
     Status.NO_DATA: "no row is in use",
     Status.NONFINITE: 'NaN or inf is in use; nan_policy="omit" skips rows with NaN',
     Status.INVALID_COVARIANCE: "a negative weight, zero noise, or an invalid covariance",
+    Status.INVALID_LABEL: "a row in use has a label outside num_groups; exclude it with where=",
 }
 
 

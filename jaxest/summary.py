@@ -4,32 +4,20 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxest.core.batches import batch_shape
-from jaxest.core.compress import compress
-from jaxest.core.types import Rows
-from jaxest.core.x64 import in_double
 from jaxest.covariance import Covariance, Isotropic
 from jaxest.estimators import Scale, split_scale
 from jaxest.fit import Fit
 from jaxest.host.arrays import as_array
 from jaxest.host.dispatch import run
+from jaxest.host.precision import has_precise, ready_for, rounded
 from jaxest.inputs.checks import NanPolicy, check, check_broadcast, refuse_correlated
-from jaxest.inputs.problem import (
-    Options,
-    Problem,
-    batch_ndims,
-    keeping_digits,
-    restored,
-    run_problem,
-)
-from jaxest.model import estimates, reduction
-from jaxest.model.noise import whitened_rows
-from jaxest.status import Status, flag, reported
+from jaxest.inputs.problem import Options, Problem, batch_ndims, run_problem
+from jaxest.model import estimates, stream
+from jaxest.status import reported
 
 
 @jax.tree_util.register_dataclass
@@ -41,14 +29,14 @@ class Summary:
     Summary(batch=(5,), p=2, float64)
     """
 
-    _compressed: Problem  # every array has the whole batch shape, so that it can be a scan's carry
+    _stream: stream.Stream
     _noise_is_known: bool = dataclasses.field(metadata={"static": True})
     _axis: int = dataclasses.field(metadata={"static": True})
 
     @property
     def nobs(self) -> Array:
         """The number of rows in use so far, however much they have been forgotten."""
-        return self._compressed.census.nobs
+        return self._stream.nobs()
 
     def update(
         self,
@@ -72,17 +60,17 @@ class Summary:
         >>> start.update(np.ones((2, 1)), [0, 3], forget=0.5).lse().coef
         array([2.])
         """
-        given = Problem(X, y, weights, where, noise)
+        given = Problem(X, y, weights, where, noise, tally=self._stream.status)
         problem, options = _check(given, forget, nan_policy, self._axis if axis is None else axis)
-        self._check_partner(problem, "X")
+        self._check_columns(problem, "X")
         known = self._common_noise(noise is not None, problem.X.shape[-2] == 0)
-        if isinstance(self.nobs, jax.core.Tracer) and self._compressed.exact is None:
-            problem = problem._replace(exact=None)  # a scan's carry must keep its structure
-        operands = self._compressed, problem
-        compressed = run(
-            _combine, operands, tuple(map(batch_ndims, operands)), options, traced=True
-        )
-        return Summary(compressed, known, self._axis)
+        own = ready_for(problem, self._stream)
+        if isinstance(own.status, jax.core.Tracer) and has_precise(problem) > has_precise(own):
+            # A scan's carry must keep its structure, so the design is rounded.
+            problem = rounded(problem)
+            options = options._replace(dtype=np.promote_types(problem.X.dtype, problem.y.dtype))
+        ndims = own.status.ndim, batch_ndims(problem)
+        return Summary(run(stream.update, (own, problem), ndims, options), known, self._axis)
 
     def merge(self, other: "Summary") -> "Summary":
         """The summary of both sets of rows, with their weights as they are.
@@ -95,11 +83,15 @@ class Summary:
             raise TypeError(
                 f"merge takes a Summary, not {type(other).__name__}. Add rows with update."
             )
-        self._check_partner(other._compressed, "other")
+        self._check_columns(other._as_problem(), "other")
+        check_broadcast(
+            other._as_problem()._replace(tally=self._stream.status), tally="the summary"
+        )
         known = self._common_noise(other._noise_is_known, other._is_empty())
-        operands = self._compressed, other._compressed
-        compressed = run(_combine, operands, tuple(map(batch_ndims, operands)), None, traced=True)
-        return Summary(compressed, known, self._axis)
+        first, second = self._stream, other._stream
+        operands = ready_for(second, first), ready_for(first, second)
+        merged = run(stream.merge, operands, (first.status.ndim, second.status.ndim))
+        return Summary(merged, known, self._axis)
 
     def lse(self, *, scale: Scale = None) -> Fit:
         """The fit that `jaxest.wls` gives on all the rows, with their weights as forgotten.
@@ -131,20 +123,23 @@ class Summary:
         )
 
     def __repr__(self) -> str:
-        X = self._compressed.X
-        return (
-            f"Summary(batch={X.shape[:-2]}, p={X.shape[-1]}, {X.dtype})"
-            if hasattr(X, "shape")
-            else "Summary()"
-        )
+        if not hasattr(T := rounded(self._stream.triangle), "shape"):
+            return "Summary()"
+        return f"Summary(batch={T.shape[:-2]}, p={T.shape[-1] - 2}, {T.dtype})"
+
+    def _as_problem(self) -> Problem:
+        """For checks of shapes and dtypes."""
+        return Problem(rounded(self._stream.triangle)[..., :-2])
 
     def _fit(self, function: Any, arguments: dict[str, Any], *static: Any) -> Fit:
-        own = self._compressed
         required = ("prior", "noise") if function is estimates.posterior else ()
-        problem, options = check(Problem(own.X, own.y, **arguments), required=required)
-        problem = problem._replace(census=own.census, constant=own.constant)
-        problem = problem if own.exact is None else problem._replace(exact=own.exact)
-        return reported(run_problem(function, problem, options._replace(axis=self._axis), *static))
+        problem, options = check(self._as_problem()._replace(**arguments), required=required)
+        problem = problem._replace(X=None)
+        own = ready_for(problem, self._stream)
+        ndims = own.status.ndim, batch_ndims(problem)
+        estimate = run(stream.estimate, (own, problem), ndims, function, options, *static)
+        nobs = self.nobs.reshape(estimate.nobs.shape)
+        return reported(Fit(estimate._replace(nobs=nobs), self._axis))
 
     def _is_empty(self) -> bool:
         return not isinstance(self.nobs, jax.core.Tracer) and not self.nobs.any()
@@ -159,13 +154,9 @@ class Summary:
             "compared. Pass noise= in every call, the first included, or in none."
         )
 
-    def _check_partner(self, other: Problem, name: str) -> None:
-        own = self._compressed
-        if other.X.shape[-1] != own.X.shape[-1]:
-            raise ValueError(
-                f"The summary has {own.X.shape[-1]} columns, but {name} has {other.X.shape[-1]}."
-            )
-        check_broadcast(other._replace(census=own.census), census="the summary")
+    def _check_columns(self, other: Problem, name: str) -> None:
+        if other.X.shape[-1] != (p := self._stream.triangle.shape[-1] - 2):
+            raise ValueError(f"The summary has {p} columns, but {name} has {other.X.shape[-1]}.")
 
 
 def summarize(
@@ -189,85 +180,13 @@ def summarize(
     array([1.1, 1.1])
     """
     problem, options = _check(Problem(X, y, weights, where, noise), forget, nan_policy, axis)
-    compressed = run_problem(_summarize, problem, options, traced=True)
-    return Summary(compressed, noise is not None, options.axis)
+    return Summary(run_problem(stream.summarize, problem, options), noise is not None, options.axis)
 
 
 def _check(given: Problem, forget: Any, nan_policy: str, axis: int) -> tuple[Problem, Options]:
-    """The forgetting factor rides in `scale`, which is a real number per problem too."""
     forget = as_array("forget", forget)
     if not isinstance(forget, jax.core.Tracer) and not ((forget > 0) & (forget <= 1)).all():
         raise ValueError(f"forget must lie in (0, 1], such as 0.99, but it is {forget}.")
     problem, options = check(given._replace(scale=forget), nan_policy, axis, required=("y",))
     refuse_correlated(problem, "A Summary")
-    return problem, options
-
-
-def _summarize(problem: Problem, options: Options) -> Problem:
-    whitened = whitened_rows(problem, options)
-    rows, log_forget = whitened.rows, _log_forget(problem, options)
-    w = rows.weight()
-    in_use = (
-        jnp.ones((1,) * (rows.y.ndim - 1) + rows.y.shape[-1:], int)
-        if w is None
-        else (w != 0).astype(int)
-    )
-    ages = in_use.sum(-1, keepdims=True) - jnp.cumsum(in_use, axis=-1)
-    nobs, logdet = whitened.counted()
-    logdet -= log_forget * nobs * (nobs - 1.0) / 2
-    # A weight must not underflow to 0, or it would hide a NaN that a shorter chunk would show.
-    decay = jnp.maximum(jnp.exp(ages * log_forget[..., None]), jnp.finfo(log_forget.dtype).tiny)
-    rows = rows._replace(weights=decay if rows.weights is None else rows.weights * decay)
-    reduced = reduction.as_problem(compress(reduction.with_ones(rows)), nobs, logdet, True)
-    noise = None if whitened.variance is None else Isotropic(whitened.variance)
-    reduced = reduction.at_unit_variance(reduced._replace(noise=noise), options)
-    invalid = flag(~((problem.scale > 0) & (problem.scale <= 1)), Status.INVALID_COVARIANCE)
-    census = reduced.census._replace(status=jnp.maximum(reduced.census.status, invalid))
-    return _per_problem(reduced._replace(census=census), rows.y.ndim - 1)
-
-
-def _log_forget(problem: Problem, options: Options) -> Array:
-    forget = jnp.where((problem.scale > 0) & (problem.scale <= 1), problem.scale, 1)
-    return jnp.log(forget).astype(np.finfo(options.dtype).dtype)
-
-
-def _per_problem(reduced: Problem, ndim: int) -> Problem:
-    batch = batch_shape(reduced, ndim)
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[ndim:]), reduced)
-
-
-def _combine(old: Problem, other: Problem, options: Options | None) -> Problem:
-    """With new rows or, without options, with another summary."""
-
-    def combine() -> Problem:
-        first, second = restored(old), restored(other)
-        if options is None:
-            return _merge(first, second)
-        dtype = np.result_type(
-            options.dtype, first.X.dtype, np.float32 if other.exact is None else float
-        )
-        return _update(first, second, options._replace(dtype=dtype))
-
-    if old.exact is None and other.exact is None:
-        return combine()
-    return in_double(lambda: keeping_digits(combine()), like=old.y.dtype)
-
-
-def _update(old: Problem, problem: Problem, options: Options) -> Problem:
-    new = _summarize(problem, options)
-    log_decay = new.census.nobs * _log_forget(problem, options)
-    census = old.census._replace(logdet=old.census.logdet - old.census.nobs * log_decay)
-    return _merge(reduction.scaled(old, jnp.exp(log_decay / 2))._replace(census=census), new)
-
-
-def _merge(first: Problem, second: Problem) -> Problem:
-    ndim = first.y.ndim - 1
-    first, second = _per_problem((first, second), ndim)  # type: ignore[arg-type, misc]
-    X, y, ones = (
-        jnp.concatenate([getattr(first, name), getattr(second, name)], axis=ndim)
-        for name in ("X", "y", "constant")
-    )
-    a, b = first.census, second.census
-    rows = Rows(X, y, status=jnp.maximum(a.status, b.status))
-    rows = compress(reduction.with_ones(rows._replace(constant=ones)))
-    return reduction.as_problem(rows, a.nobs + b.nobs, a.logdet + b.logdet, with_constant=True)
+    return problem._replace(tally=None), options

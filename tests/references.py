@@ -3,6 +3,8 @@
 import contextlib
 import warnings
 
+import jax
+import jax.numpy as jnp
 import mpmath
 import numpy as np
 import scipy.linalg
@@ -17,11 +19,13 @@ def failures_expected():
         yield
 
 
-def assert_close(actual, expected, tolerance=1e-10):
-    """Relative to the largest finite entry of the expected value."""
+def assert_close(actual, expected, tolerance=1e-10, nan=False):
+    """Relative to the largest finite entry that is expected. NaN fails unless it is allowed."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     size = np.max(abs(expected), initial=0, where=np.isfinite(expected))
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * (size or 1))
+    np.testing.assert_allclose(
+        actual, expected, rtol=0, atol=tolerance * (size or 1), equal_nan=nan
+    )
 
 
 def normal(rng, *shape, dtype=np.float64):
@@ -86,6 +90,42 @@ def dense_lmmse(X, y, noise, prior, mean, xp=np):
     }
 
 
-def assert_matches(fit, expected, index=(), tolerance=1e-10):
+def assert_matches(fit, expected, index=(), tolerance=1e-10, nan=False):
     for name, value in expected.items():
-        assert_close(getattr(fit, name)[index], value, tolerance)
+        assert_close(getattr(fit, name)[index], value, tolerance, nan)
+
+
+def plain_wls(X, y, w):
+    """The estimate, its standard errors and r², by NumPy."""
+    root = np.sqrt(w)
+    inverse = np.linalg.pinv(root[:, None] * X)
+    coef = inverse @ (root * y)
+    rss, spread = (w @ abs(y - fitted) ** 2 for fitted in (X @ coef, np.average(y, weights=w)))
+    variances = (abs(inverse) ** 2).sum(1) * rss / (len(y) - len(coef))
+    return np.concatenate([coef, np.sqrt(variances), [1 - rss / spread]])
+
+
+def like_plain_wls(fit):
+    return jnp.concatenate([fit.coef, fit.stderr, fit.r2[..., None]], -1)
+
+
+def assert_derivatives(ours, reference, arguments, rng, second=True):
+    """Forward, reverse and second derivatives along a line, against differences of NumPy code."""
+    moves = [normal(rng, *np.shape(x), dtype=np.result_type(x)) / 8 for x in arguments]
+    mix = normal(rng, *reference(*arguments).shape, dtype=complex)
+
+    def along(function):
+        return lambda t: (
+            mix * function(*(x + t * move for x, move in zip(arguments, moves, strict=True)))
+        ).real.sum()
+
+    step, slope = 2e-3, jax.value_and_grad(along(ours))
+    values = np.array([along(reference)(k * step) for k in range(-2, 3)])
+    first = values @ [1, -8, 0, 8, -1] / (12 * step)
+    if not second:
+        assert_close(jax.jit(slope)(0.0), [values[2], first], 1e-7)
+        return
+    curvature = values @ [-1, 16, -30, 16, -1] / (12 * step**2)
+    (value, reverse), (forward, bend) = jax.jit(lambda t: jax.jvp(slope, (t,), (1.0,)))(0.0)
+    assert_close([value, reverse, forward], [values[2], first, first], 1e-7)
+    assert_close(bend, curvature, 1e-5)

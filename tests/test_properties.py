@@ -64,7 +64,8 @@ def test_a_batch_is_a_loop(problem):
         batch = jaxest.wls(X, y, weights=w)
         for i in range(COUNT):
             single = jaxest.wls(X[i], y[i], weights=w[i])
-            assert_matches(batch, members(single, ("coef", "stderr", "rss", "status")), i, 1e-9)
+            expected = members(single, ("coef", "stderr", "rss", "status"))
+            assert_matches(batch, expected, i, 1e-9, nan=2 <= i <= 5)
     assert batch.status[:7].tolist() == [0, 1, 3, 4, 2, 3, 0]
 
 

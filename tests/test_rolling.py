@@ -8,7 +8,14 @@ from statsmodels.regression.rolling import RollingOLS
 
 import jaxest
 from jaxest import Status
-from tests.references import assert_close, line, normal
+from tests.references import (
+    assert_close,
+    assert_derivatives,
+    like_plain_wls,
+    line,
+    normal,
+    plain_wls,
+)
 
 
 def test_against_statsmodels(rng, monkeypatch):
@@ -17,8 +24,8 @@ def test_against_statsmodels(rng, monkeypatch):
     y[rng.random(250) < 0.2] = np.nan
     fit = jaxest.rolling(X, y, window=10, min_nobs=7, nan_policy="omit")
     peer = RollingOLS(y, X, 10, min_nobs=7, expanding=True).fit()
-    assert_close(fit.coef, peer.params)
-    assert_close(fit.stderr, peer.bse)
+    assert_close(fit.coef, peer.params, nan=True)
+    assert_close(fit.stderr, peer.bse, nan=True)
 
 
 def test_a_row_that_has_left_leaves_no_trace():
@@ -45,20 +52,45 @@ def test_groups_and_weights_against_a_loop(rng, window, dtype):
         rows = np.flatnonzero(groups[: t + 1] == groups[t])[-window:]
         root = np.sqrt(w[rows])
         expected = np.linalg.lstsq(root[:, None] * X[rows], root * y[rows])[0]
-        assert_close(fit.coef[t], expected if len(rows) >= 3 else np.nan)
+        assert_close(fit.coef[t], expected if len(rows) >= 3 else np.nan, nan=len(rows) < 3)
         assert fit.nobs[t] == len(rows)
 
 
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_window_of_any_length(rng, xp):
+    """Blocks of blocks come in one after another as the window grows."""
+    X, y = line(normal(rng, 700, dtype="f4")), normal(rng, 2, 700, dtype="f4")
+    for window in [*range(3, 90), 233, 699, 700, 900] if xp is np else [70]:
+        fit = jaxest.rolling(xp.asarray(X), y, window=window, min_nobs=3)
+        ours = np.asarray(like_plain_wls(fit))[1]
+        for t in [2, 699, *rng.integers(2, 700, 8)]:
+            rows = slice(max(0, t + 1 - window), t + 1)
+            expected = plain_wls(X[rows].astype(float), y[1, rows], np.ones(len(X[rows])))
+            assert_close(ours[t], expected, 1e-4)
+
+
+def test_a_traced_label_without_a_group(rng):
+    X, y, groups = jnp.ones((6, 1)), jnp.arange(6.0), jnp.array([0, 2, 0, 3, 1, 1])
+
+    @jax.jit
+    def fit(groups, where):
+        return jaxest.rolling(X, y, window=2, groups=groups, num_groups=2, where=where)
+
+    assert (fit(groups, groups < 3).status == Status.INVALID_LABEL).all()
+    assert_close(
+        fit(groups, groups < 2).coef[:, 0], [np.nan, np.nan, 1, np.nan, np.nan, 4.5], 1e-6, nan=True
+    )
+
+
 @pytest.mark.usefixtures("x64")
-def test_gradient(rng):
-    X, y, lags = line(normal(rng, 12)), normal(rng, 12), np.subtract.outer(range(12), range(12))
+@pytest.mark.parametrize(("window", "dtype", "second"), [(5, "f8", True), (16, "c16", False)])
+def test_derivatives(rng, window, dtype, second):
+    def ours(X, y, w):
+        return like_plain_wls(jaxest.rolling(X, y, weights=w, window=window))[window:]
 
-    def gradient(estimate):
-        def loss(X, y):
-            fit = estimate(X, y)
-            return (fit.coef + fit.stderr + fit.r2[:, None])[4:].sum()
+    def reference(*arrays):
+        stops = range(window + 1, 25)
+        return np.array([plain_wls(*(a[t - window : t] for a in arrays)) for t in stops])
 
-        return jnp.column_stack(jax.jit(jax.grad(loss, (0, 1)))(X, y))
-
-    expected = gradient(lambda X, y: jaxest.lse(X, y, where=(lags >= 0) & (lags < 5)))
-    assert_close(gradient(lambda X, y: jaxest.rolling(X, y, window=5)), expected)
+    arrays = line(normal(rng, 24, dtype=dtype)), normal(rng, 24, dtype=dtype), rng.uniform(1, 2, 24)
+    assert_derivatives(ours, reference, arrays, rng, second)

@@ -69,10 +69,11 @@ def negligible(like: Entry) -> float:
     return 4 * (tiny(like) / epsilon(like)) ** 0.5
 
 
-def absorb(T: Matrix, A: Block, first: int) -> None:
+def absorb(T: Matrix, A: Block, first: int, keep: bool) -> None:
     """Add a block of rows to the triangle, by one Householder reflection per column.
 
-    The block's columns before `first` count as zero, and the others are overwritten.
+    The block's columns before `first` count as zero, and the others are overwritten. Without `keep`,
+    T is left with only its changes.
     """
     size, width = T.shape[0] - 1, T.shape[1]
     for j in range(first, size):
@@ -82,25 +83,31 @@ def absorb(T: Matrix, A: Block, first: int) -> None:
         head = old + new  # the reflection's vector is (head, a)
         scale = where(new > negligible(new), 1.0 / (new * head), 0.0)
         rise, inverse = growth * (new * scale), head * scale  # new − old, and 1 / new
-        T[j, j] = new
+        T[j, j] = new if keep else rise
         for k in range(j + 1, width):
             overlap, r = dot(a, A[k]), T[j, k]
             # As a small change to r, so that rounding builds up slowly over many blocks.
-            T[j, k] = r + less(overlap, rise, r) * inverse
+            T[j, k] = (r if keep else full(r, 0.0)) + less(overlap, rise, r) * inverse
             # A[k] is read again, because a CPU's registers cannot hold it beside a.
             A[k] = less(A[k], (overlap + head * r) * scale, a)
     for k in range(size, width):
-        T[size, k] = sqrt(abs2(T[size, k]) + squares(A[k]))
+        old, growth = real(T[size, k]), squares(A[k])
+        new = sqrt(old * old + growth)
+        T[size, k] = new if keep else where(new > 0.0, growth / (old + new), new)
+
+
+def fill_block(A: Block, M: Matrix, top: int, rows: int, first: int) -> None:
+    """With up to that many rows of M, from row `top` and column `first` on, and then with zeros."""
+    for j in range(first, M.shape[1]):
+        for i in range(A.shape[1]):
+            A[j, i] = M[top + i, j] if i < rows else full(M[0, 0], 0.0)
 
 
 def merge(T: Matrix, others: Matrix, top: int, A: Block) -> None:
     """Absorb the triangle that starts at row `top` of `others`. A is working space."""
-    (rows, width), height = T.shape, A.shape[1]
-    for start in range(0, rows, height):
-        for j in range(start, width):
-            for i in range(height):
-                A[j, i] = others[top + start + i, j] if start + i < rows else full(T[0, 0], 0.0)
-        absorb(T, A, start)
+    for start in range(0, T.shape[0], A.shape[1]):
+        fill_block(A, others, top + start, T.shape[0] - start, start)
+        absorb(T, A, start, True)
 
 
 def rotate_in(T: Matrix, row: Matrix, first: int) -> None:

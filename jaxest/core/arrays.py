@@ -42,6 +42,17 @@ def loop(start: Array, stop: int, body: Callable[[Array, T], T], state: T) -> T:
     return functools.reduce(lambda state, i: body(i, state), range(start, stop), state)  # type: ignore[arg-type]
 
 
+def scan(step: Callable[[T, Any], tuple[T, Array]], state: T, rows: tuple[Array, ...]) -> Array:
+    """The stacked outputs of `lax.scan`."""
+    if namespace(*rows) is jnp:
+        return lax.scan(step, state, rows)[1]
+    outputs = []
+    for row in zip(*rows, strict=True):
+        state, output = step(state, row)
+        outputs.append(output)
+    return np.stack(outputs)  # type: ignore[return-value]
+
+
 def total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
@@ -130,6 +141,6 @@ def joined(parts: Iterable[Array], axis: int) -> Array:
     """Concatenated along an axis, counted from the end, and broadcast along the others."""
     parts = list(parts)
     xp, after = namespace(*parts), -axis - 1
-    shape = np.broadcast_shapes(*(np.delete(part.shape, axis) for part in parts))
-    head, tail = shape[: len(shape) - after], shape[len(shape) - after :]
+    head = np.broadcast_shapes(*{part.shape[:axis] for part in parts})
+    tail = np.broadcast_shapes(*{part.shape[part.ndim - after :] for part in parts})
     return xp.concatenate([xp.broadcast_to(a, (*head, a.shape[axis], *tail)) for a in parts], axis)

@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxest.core.arrays import namespace, pad_end
+
 T = TypeVar("T")
+PIECE = 1 << 19  # entries of a temporary array that still fits the cache
 
 
 def batch_shape(tree: Any, ndim: int) -> tuple[int, ...]:
     shapes = {leaf.shape[:ndim] for leaf in jax.tree.leaves(tree)}
-    return np.broadcast_shapes((1,) * ndim, *shapes)
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes((1,) * ndim, *shapes)
 
 
 def take(tree: T, batch: tuple[int, ...], index: Array, count: int | None = None) -> T:
@@ -63,3 +66,23 @@ def map_chunks(function: Callable[[Array, int], T], total: int, limit: int, axis
         jax.eval_shape(chunk, jnp.zeros((), int)),
     )
     return lax.fori_loop(0, -(-total // count), step, empty)
+
+
+def in_pieces(function: Callable[[Any], T], items: Any, limit: int) -> T:
+    """`function` of arrays with an item on each row, on about that many items at a time."""
+    count = len(jax.tree.leaves(items)[0])
+    steps = -(-count // max(limit, 1))
+    if steps <= 1:
+        return function(items)
+    if namespace(*jax.tree.leaves(items)) is np:
+        size = -(-count // steps)
+        parts = [
+            function(jax.tree.map(lambda x, i=i: x[i : i + size], items))
+            for i in range(0, count, size)
+        ]
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *parts)  # type: ignore[no-any-return]
+    pieces = jax.tree.map(
+        lambda x: pad_end(x, 0, -count % steps).reshape(steps, -1, *x.shape[1:]), items
+    )
+    results = lax.map(jax.checkpoint(function), pieces)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)  # type: ignore[no-any-return]

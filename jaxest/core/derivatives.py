@@ -27,7 +27,6 @@ from jaxest.core.arrays import (
     real_diagonal,
     trailing,
     upper_half,
-    with_value,
 )
 from jaxest.core.product import matmul, matvec, weighted_cross
 from jaxest.core.row_products import (
@@ -63,7 +62,6 @@ class _Point:
         prior: Prior | None,
         solution: Solution,
         cov_tangent: Array | None,
-        exact_rows: tuple[Array, Array] | None,
     ) -> None:
         self.prior, self.cov_tangent, self.p = prior, cov_tangent, rows.X.shape[-1]
         self.live, self.X, self.w = (
@@ -80,27 +78,9 @@ class _Point:
         # Products with the residuals are taken at unit norm, which keeps them in range.
         self.imperfect = solution.residual_norm > PERFECT_FIT * solution.rounding
         self.size = lax.stop_gradient(jnp.where(self.imperfect, solution.residual_norm, 1))
-        plain = rows._replace(exact=None, status=None, constant=None)
+        plain = rows._replace(status=None, constant=None)
         self.residuals = Residuals(plain, self.coef, 1 / self.size, self.live)
         self.r, self.valid = residuals(self.residuals)
-        self.Q = None
-        if exact_rows is not None:
-            self.Q = with_value(
-                jnp.where(self.kept, finite(exact_rows[0]), 0), matmul(self.X, self.F)
-            )
-            self.r = jnp.where(self.valid, with_value(finite(exact_rows[1]), self.r), 0)
-
-    def products(self, dX: Array | None, dy: Array | None) -> tuple[Products, Products]:
-        """Those of [X r], and those of [XF r]."""
-        plain = row_products(self.residuals, dX, dy)
-        if self.Q is None:
-            return plain, plain._replace(
-                X_dX=_linear(lambda d: matmul(hermitian(self.F), d), plain.X_dX),
-                X_dy=_linear(lambda d: matvec(hermitian(self.F), d), plain.X_dy),
-            )
-        rows = self.residuals.rows.masked()._replace(X=self.Q, y=self.r)
-        given = self.residuals._replace(rows=rows, coef=jnp.zeros_like(self.coef))
-        return plain, row_products(given, dX, dy)
 
     def W(self, v: Array) -> Array:
         return weighted(self.w, used(self.w, v))
@@ -109,18 +89,10 @@ class _Point:
         covariance = matvec(self.F, matvec(hermitian(self.F), v))
         return covariance if self.cov_tangent is None else covariance + matvec(self.cov_tangent, v)
 
-    def whitened(self, v: Array) -> Array:
-        """(XF)ᴴv."""
-        if self.Q is None:
-            return matvec(hermitian(self.F), matvec(hermitian(self.X), v))
-        return matvec(hermitian(self.Q), v)
-
     def within_frame(self, weight: Array) -> Array:
         """(XF)ᴴ diag(weight) XF, from well-conditioned factors, the first shared if X is."""
         X, (n, p), rest = self.X, self.X.shape[-2:], None
-        if self.Q is not None:
-            basis = self.Q
-        elif n < p or self.F.size // p**2 <= X.size // (n * p) * p:
+        if n < p or self.F.size // p**2 <= X.size // (n * p) * p:
             basis = matmul(X, self.F)
         else:
             R = linalg.qr(lax.stop_gradient(in_use(X, self.w)))[1]
@@ -179,10 +151,9 @@ def tangents(
     d_prior: Any,
     solution: Solution,
     cov_tangent: Array | None,
-    exact_rows: tuple[Array, Array] | None,
 ) -> dict[str, Array | None]:
-    at = _Point(rows, prior, solution, cov_tangent, exact_rows)
-    plain, whitened = at.products(d_rows.X, d_rows.y)
+    at = _Point(rows, prior, solution, cov_tangent)
+    products = row_products(at.residuals, d_rows.X, d_rows.y)
     dw, mask = d_rows.weights, rows.masked().mask
     if dw is not None:
         # A row of weight 0 keeps its one-sided derivative, unless it is masked or holds NaN.
@@ -196,8 +167,8 @@ def tangents(
         d_mean = _linear(lambda d: jnp.where(at.live[..., None], d, 0), d_prior.mean)
         d_cov, d_precision = _linear(at.matrix, d_prior.cov), _linear(at.matrix, d_prior.precision)
 
-    of_response = _response(at, solution, plain, whitened, dw, d_mean, d_cov, d_precision)
-    factor, logdet, d_cov_tangent = _covariance(at, plain, whitened, dw, d_cov, d_precision)
+    of_response = _response(at, solution, products, dw, d_mean, d_cov, d_precision)
+    factor, logdet, d_cov_tangent = _covariance(at, products, dw, d_cov, d_precision)
 
     def masked(tangent: Array | None, live: Array) -> Array | None:
         return _linear(lambda d: jnp.where(trailing(live, d), d, 0), tangent)
@@ -241,8 +212,7 @@ def _spread(at: _Point, rows: Rows, d_rows: Any, solution: Solution) -> dict[str
 def _response(
     at: _Point,
     solution: Solution,
-    plain: Products,
-    whitened: Products,
+    products: Products,
     dw: Array | None,
     d_mean: Array | None,
     d_cov: Array | None,
@@ -251,29 +221,28 @@ def _response(
     """The tangents of the members that depend on y."""
     dw_r, size = _linear(lambda dw: dw * at.r, dw), at.size
 
-    def with_dr(products: Products) -> Array | None:
-        """The design's product with W(dy − dXβ), the residuals' change at a fixed estimate."""
-        return _add(products.X_dy, _linear(lambda d: -matvec(d, at.coef), products.X_dX))
+    # The gradient of half the squares changes by this much, at a fixed estimate.
+    pull = _add(
+        products.X_dy,
+        _linear(lambda d: -matvec(d, at.coef), products.X_dX),
+        _linear(lambda d: jnp.conj(d) * size[..., None], products.r_dX),
+        _linear(lambda d: matvec(hermitian(at.X), d), dw_r),
+    )
 
-    def turned(XF_dX: Array) -> Array:
-        fitted = matvec(hermitian(at.F), jnp.where(at.deficient, at.shift, 0))
-        return matvec(at.N, matvec(hermitian(at.N), matvec(hermitian(XF_dX), fitted)))
+    def turned(X_dX: Array) -> Array:
+        fitted = at.C(jnp.where(at.deficient, at.shift, 0))
+        return matvec(at.N, matvec(hermitian(at.N), matvec(hermitian(X_dX), fitted)))
 
     from_mean = _add(d_mean, _linear(lambda dP: matvec(dP, at.prior_terms[0]), d_cov))
     from_precision = _linear(lambda d: matvec(d, at.shift), d_precision)
     coef = _add(
-        _linear(lambda d: matvec(at.F, d), _add(with_dr(whitened), _linear(at.whitened, dw_r))),
-        _linear(lambda d: at.C(jnp.conj(d) * size[..., None]), whitened.r_dX),
-        _linear(turned, whitened.X_dX),
+        _linear(at.C, _add(pull, _linear(jnp.negative, from_precision))),
+        _linear(turned, products.X_dX),
         _linear(lambda d: matvec(at.prior_terms[1], d), from_mean),
-        _linear(lambda d: -at.C(d), from_precision),
     )
-    if (Z := at.cov_tangent) is not None:  # zero, but not its derivative
-        pull = _add(with_dr(plain), _linear(lambda d: matvec(hermitian(at.X), d), dw_r))
-        coef = _add(coef, _linear(lambda d: matvec(Z, d), pull))
 
     # d rss / size, at a fixed estimate and then through it. Without a prior, rss is stationary.
-    r_dr = _add(whitened.r_dy, _linear(lambda d: -(d * at.coef).sum(-1), whitened.r_dX))
+    r_dr = _add(products.r_dy, _linear(lambda d: -(d * at.coef).sum(-1), products.r_dX))
     fixed = _add(
         _linear(lambda d: 2 * d.real, r_dr),
         _linear(lambda d: inner(at.r / size[..., None], d), dw_r),
@@ -298,15 +267,14 @@ def _response(
 
 def _covariance(
     at: _Point,
-    plain: Products,
-    whitened: Products,
+    products: Products,
     dw: Array | None,
     d_cov: Array | None,
     d_precision: Array | None,
 ) -> tuple[Array | None, Array | None, Array | None]:
     """The tangents of the factor, the log determinant and the cov_tangent."""
     F, Z = at.F, at.cov_tangent
-    moved = _linear(lambda d: matmul(d, at.factor), whitened.X_dX)
+    moved = _linear(lambda d: matmul(matmul(hermitian(F), d), at.factor), products.X_dX)
     within = _linear(lambda d: jnp.where(at.kept, d, 0), moved)
     # Fᴴ dG F: the change of the precision, in coordinates where it is the identity.
     relative = _add(
@@ -327,7 +295,7 @@ def _covariance(
     if Z is None:
         return factor, logdet, None
 
-    X, half = in_use(at.X, at.w), plain.X_dX
+    X, half = in_use(at.X, at.w), products.X_dX
     dG = _add(
         _linear(lambda d: d + hermitian(d), half), _linear(lambda dw: weighted_cross(X, dw, X), dw)
     )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import identity_like
+from jaxest.core.arrays import identity_like, namespace
 from jaxest.core.batches import batch_shape
 from jaxest.core.portable import library, reduction
 from jaxest.core.primitive import BatchedPrimitive
@@ -42,18 +42,35 @@ def svd(A: Array) -> tuple[Array, Array]:
     return _svd((A,), A.ndim - 2)
 
 
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues of a Hermitian matrix, from the least up, and its eigenvectors."""
+    return _eigh((matrix,), matrix.ndim - 2)
+
+
+def absorption(T: Array, A: Array) -> Array:
+    """The change of a square triangle when it absorbs the rows of A, which is as large."""
+    return _absorption((A, T), A.ndim - 2)[0]
+
+
 def _result_shapes(name: str, operands: Any, ndim: int) -> tuple[Any, ...]:
     (n, p), dtype = operands[0].shape[-2:], operands[0].dtype
     matrix, square, values = ((n, p), dtype), ((p, p), dtype), ((p,), np.finfo(dtype).dtype)
-    results = {"qr": [matrix, square], "svd": [values, square]}.get(name, [matrix])
+    results = {"qr": [matrix, square], "svd": [values, square], "eigh": [values, square]}.get(
+        name, [matrix]
+    )
     batch = batch_shape(operands, ndim)
     return tuple(jax.ShapeDtypeStruct(batch + shape, dtype) for shape, dtype in results)
 
 
 def _operation(name: str, portable: Callable[..., Any]) -> BatchedPrimitive:
     def implementation(operands: tuple[Array, ...], ndim: int, route: Route) -> tuple[Array, ...]:
-        shapes, kernels = _result_shapes(name, operands, ndim), route.kernels("factorisations")
-        if kernels is not None and kernels.suit(shapes[0].shape[:ndim], operands[0].shape[-2:]):
+        shapes, kernels = (
+            _result_shapes(name, operands, ndim),
+            route.kernels("factorisations", namespace(*operands)),
+        )
+        if kernels is not None and kernels.suit(
+            name, shapes[0].shape[:ndim], operands[0].shape[-2:]
+        ):
             return tuple(kernels.run(name, operands, shapes))
         return tuple(jax.tree.leaves(portable(*operands)))
 
@@ -64,4 +81,6 @@ def _operation(name: str, portable: Callable[..., Any]) -> BatchedPrimitive:
 _cholesky = _operation("cholesky", library.cholesky)
 _divide = _operation("divide", library.divide)
 _qr = _operation("qr", reduction.orthogonal_factors)
+_eigh = _operation("eigh", library.eigh)
+_absorption = _operation("absorption", reduction.absorption)
 _svd = _operation("svd", lambda A: library.svd(A)[1:])

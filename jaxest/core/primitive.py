@@ -131,8 +131,7 @@ class BatchedPrimitive:
         self, on_cpu: bool, context: Any, *values: Any, tree: Any, ndim: int, unread: Any
     ) -> Any:
         chosen = route.choose(on_cpu, context.module_context.lowering_parameters.for_export)
-        # Words of 32 bits are the halves of doubles; see `exact.py`.
-        double = chosen.on_cpu or any(aval.dtype.char in "dDI" for aval in context.avals_in)
+        double = chosen.on_cpu or any(aval.dtype.char in "dD" for aval in context.avals_in)
 
         def flat(*leaves: Array) -> list[Array]:
             operands = tree.unflatten(leaves)
@@ -153,21 +152,27 @@ class BatchedPrimitive:
         self, leaves: Any, axes: Any, *, tree: Any, ndim: int, unread: Any
     ) -> tuple[Any, Any]:
         pairs = list(zip(leaves, axes, strict=True))
-        size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
         moved = [
             leaf[None] if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs
         ]
         results = self.primitive.bind(*moved, tree=tree, ndim=ndim + 1, unread=unread)
-        slices = [jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype) for leaf in moved]
+
+        def shapes(mapped: tuple[int, ...], shared: tuple[int, ...]) -> list[Any]:
+            operands = [
+                jax.ShapeDtypeStruct((shared if axis is None else mapped) + x.shape[1:], x.dtype)
+                for x, axis in zip(moved, axes, strict=True)
+            ]
+            return self._flat_shapes(operands, tree, ndim + len(mapped))
+
+        # An axis of length 2 shows which results are shared along it, as one of length 1 would not.
+        out_axes = [0 if s.shape[0] == 2 else None for s in shapes((2,), (1,))]
         # A larger batch may share results that each slice of it held per problem.
-        results = [
-            jnp.broadcast_to(result, result.shape[:1] + s.shape)
-            for result, s in zip(results, self._flat_shapes(slices, tree, ndim), strict=True)
-        ]
-        return (
-            [result if len(result) == size else result[0] for result in results],
-            [0 if len(result) == size else None for result in results],
-        )
+        return [
+            jnp.broadcast_to(x[0], s.shape)
+            if axis is None
+            else jnp.broadcast_to(x, x.shape[:1] + s.shape)
+            for x, s, axis in zip(results, shapes((), ()), out_axes, strict=True)
+        ], out_axes
 
     def _jvp(
         self, leaves: Any, d_leaves: Any, *, tree: Any, ndim: int, unread: Any

@@ -12,11 +12,11 @@ class Route(NamedTuple):
     on_cpu: bool
     chunk_bytes: int  # of temporaries, for the problems that plain JAX works on together
 
-    def kernels(self, module: str) -> Any:
+    def kernels(self, module: str, xp: Any) -> Any:
         """A module of `core.cpu`, imported only now because it loads Numba. None off the CPU."""
         if not self.on_cpu:
             return None
-        if self is not HOST and not importlib.import_module("jaxest.core.cpu.ffi").is_available():
+        if xp is not np and not importlib.import_module("jaxest.core.cpu.ffi").is_available():
             return None
         return importlib.import_module(f"jaxest.core.cpu.{module}")
 
@@ -31,7 +31,7 @@ def cores() -> int:
 
 
 CPU = Route(on_cpu=True, chunk_bytes=min(16, cores()) * (2 << 20))  # they stay in the cache
-HOST = Route(*CPU)  # for NumPy arrays
+HOST = CPU  # for NumPy arrays
 PORTABLE = Route(on_cpu=False, chunk_bytes=2 << 30)
 
 

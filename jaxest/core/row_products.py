@@ -123,7 +123,7 @@ def _plain_gradients(at: Residuals, cotangents: Products) -> dict[str, Array]:
 
 
 def _own_gradients(operands: Any, ndim: int, route: Route, wanted: tuple[str, ...]) -> Any:
-    kernels = route.kernels("gradients")
+    kernels = route.kernels("gradients", jnp)
     if kernels is None or not kernels.suit(operands[0].rows):
         return _plain_gradients(*operands)
     return kernels.run(*operands, wanted)

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxest.core.arrays import trailing
+from jaxest.core.arrays import namespace, trailing
+from jaxest.core.batches import in_pieces
 from jaxest.core.compress import compress
 from jaxest.core.route import CPU
-from jaxest.core.types import Rows
+from jaxest.core.types import Rows, Triangle
 
 Places = tuple[Array, Array]  # per tile: its first sorted row, and its group's rows from there
 
@@ -37,33 +39,35 @@ def tile_length(rows: int, groups: int, p: int) -> int:
     return int(2 ** (math.ceil(2 * math.log2(wanted)) / 2))
 
 
-def compress_segments(
-    rows: Rows, segments: Segments, tiling: Tiling, with_ones: bool = False
-) -> Rows:
-    """Each group's rows compressed, `with_ones` after a last column of ones is added."""
-    length, tiles, longest = tiling
-    total, p, groups = len(rows.y), rows.X.shape[1] + with_ones, len(segments.sizes)
-    counts = jnp.maximum(1, -(-segments.sizes // length))
-    first, starts = jnp.cumsum(counts) - counts, jnp.cumsum(segments.sizes) - segments.sizes
-    group = jnp.repeat(jnp.arange(groups), counts, total_repeat_length=tiles)
-    rank = jnp.arange(tiles) - first[group]
+def compress_segments(rows: Rows, segments: Segments, tiling: Tiling, with_ones: bool) -> Triangle:
+    """Each group's triangle."""
+    xp, (length, tiles, longest) = namespace(*rows), tiling
+    total, groups = len(rows.y), len(segments.sizes)
+    counts = xp.maximum(1, -(-segments.sizes // length))
+    first, starts = xp.cumsum(counts) - counts, xp.cumsum(segments.sizes) - segments.sizes
+    group = xp.repeat(
+        xp.arange(groups), counts, **{} if xp is np else {"total_repeat_length": tiles}
+    )
+    rank = xp.arange(tiles) - first[group]
     places = starts[group] + rank * length, segments.sizes[group] - rank * length
-    triangles = _compress_tiles(length, with_ones, rows, segments.order, places)
+    compressed = _in_steps if xp is np else _compress_tiles
+    triangles = compressed(length, with_ones, rows, segments.order, places)
 
-    width = min(longest, max(2, length // (p + 1)))
+    width = min(longest, max(2, length // triangles.R.shape[-2]))
 
-    def merged(triangles: Rows, step: int, most: int) -> Rows:
+    def merged(triangles: Triangle, step: int, most: int) -> Triangle:
         merging = (rank % (width * step) == 0) & (rank + step < counts[group])
-        (left,) = jnp.nonzero(merging, size=most, fill_value=tiles)
-        index = left[:, None] + step * jnp.arange(width)
-        inside = index < (first + counts)[group].at[left].get(mode="clip")[:, None]
+        (left,) = (
+            np.nonzero(merging) if xp is np else jnp.nonzero(merging, size=most, fill_value=tiles)
+        )
+        index = left[:, None] + step * xp.arange(width)
+        inside = index < (first + counts)[group].take(left, mode="clip")[:, None]
         parts = jax.tree.map(
-            lambda x: jnp.where(trailing(inside, x[None]), x.at[index].get(mode="clip"), 0),
+            lambda x: xp.where(trailing(inside, x[None]), x.take(index, 0, mode="clip"), 0),
             triangles,
         )
-        X, y = parts.X.reshape(most, -1, p), parts.y.reshape(most, -1)
-        new = compress(Rows(X, y, status=parts.status.max(1)))
-        return jax.tree.map(lambda x, new: x.at[left].set(new, mode="drop"), triangles, new)
+        new = parts.counted_in(compress(parts.stacked()))
+        return jax.tree.map(lambda x, new: _replaced(x, left, new), triangles, new)  # type: ignore[no-any-return]
 
     step = 1
     while step < longest:
@@ -72,35 +76,37 @@ def compress_segments(
         if most := min(tiles // 2, *bounds):
             triangles = merged(triangles, step, most)
         step *= width
-    return jax.tree.map(lambda x: x[first], triangles)
+    return triangles if tiles == groups else jax.tree.map(lambda x: x[first], triangles)  # type: ignore[no-any-return]
 
 
-def _at_once(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Rows:
-    first, remaining = places
-    index = order.at[first[:, None] + jnp.arange(length)].get(mode="clip")
-    inside = jnp.arange(length) < remaining[:, None]
-    tiled = jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), rows)
-    if with_ones:
-        tiled = tiled._replace(
-            X=jnp.concatenate([tiled.X, jnp.ones_like(tiled.X[..., :1])], axis=-1)
-        )
-    return compress(tiled._replace(mask=inside if tiled.mask is None else inside & tiled.mask))
+def _replaced(whole: Any, index: Any, new: Array) -> Array:
+    if isinstance(whole, jax.Array):
+        return whole.at[index].set(new, mode="drop")
+    whole = whole if whole.flags.writeable else whole.copy()
+    whole[index] = new
+    return whole  # type: ignore[no-any-return]
+
+
+def _at_once(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Triangle:
+    xp, (first, remaining) = namespace(order), places
+    offsets = xp.arange(length)
+    index = xp.where(
+        offsets < remaining[:, None], order.take(first[:, None] + offsets, mode="clip"), -1
+    )
+    return compress(rows.taken(index), with_ones)
+
+
+def _in_steps(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Triangle:
+    """A few tiles at a time: gathering them all would copy the table twice."""
+    row_bytes = 8 if namespace(order) is np else (rows.X.shape[1] + 2) * rows.dtype.itemsize
+    some = functools.partial(_at_once, length, with_ones, rows, order)
+    return in_pieces(some, places, CPU.chunk_bytes // (length * row_bytes))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _compress_tiles(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Rows:
-    """On the CPU, a few tiles at a time: gathering them all would copy the table twice."""
-    some = functools.partial(_at_once, length, with_ones, rows, order)
-    tiles = len(places[0])
-    steps = -(-tiles * length * (rows.X.shape[1] + 2) * rows.X.dtype.itemsize // CPU.chunk_bytes)
-    if steps == 1:
-        return some(places)
-
-    def in_steps(places: Places) -> Rows:
-        parts = jax.tree.map(lambda x: jnp.pad(x, (0, -tiles % steps)).reshape(steps, -1), places)
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:tiles], lax.map(some, parts))
-
-    return lax.platform_dependent(places, cpu=in_steps, default=some)
+def _compress_tiles(length: int, with_ones: bool, *arrays: Any) -> Triangle:
+    on_cpu, elsewhere = (functools.partial(f, length, with_ones) for f in (_in_steps, _at_once))
+    return lax.platform_dependent(*arrays, cpu=on_cpu, default=elsewhere)  # type: ignore[no-any-return]
 
 
 @_compress_tiles.defjvp

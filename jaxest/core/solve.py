@@ -3,9 +3,8 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxest.core import derivatives, exact
+from jaxest.core import derivatives
 from jaxest.core.arrays import namespace
 from jaxest.core.portable import drivers as portable
 from jaxest.core.primitive import BatchedPrimitive
@@ -43,11 +42,12 @@ def _as_solution(members: Members) -> Solution:
 def _implementation(
     operands: Operands, ndim: int, route: Route, wanted: tuple[str, ...]
 ) -> Members:
-    given, prior = operands
-    needed = {*wanted} if given.exact is None else {*wanted, "coef"}
-    rows, names = exact.restore(given), tuple(sorted(needed & _names(prior)))
-    prior = prior and Prior(prior.root, prior.flat, prior.mean)
-    kernels = route.kernels("drivers")
+    rows, prior = operands
+    xp, names = namespace(*rows), tuple(filter(_names(prior).__contains__, wanted))
+    prior, kernels = (
+        prior and Prior(prior.root, prior.flat, prior.mean),
+        route.kernels("drivers", xp),
+    )
     if not names:
         members = {}
     elif kernels is not None and kernels.suit(rows):
@@ -56,8 +56,8 @@ def _implementation(
         members = portable.solve(rows, prior, names, route)
     if "cov_tangent" in wanted:
         shape = _shapes(operands, ndim)["cov_tangent"]
-        members["cov_tangent"] = namespace(*rows).zeros(shape.shape, shape.dtype)
-    return members if given.exact is None else exact.rounded(members, _shapes(operands, ndim))
+        members["cov_tangent"] = xp.zeros(shape.shape, shape.dtype)
+    return members
 
 
 def _names(prior: Prior | None) -> set[str]:
@@ -72,29 +72,15 @@ def _shapes(operands: Operands, ndim: int) -> Members:
     return shapes
 
 
-def _exact_rows(operands: Operands, ndim: int, route: Route) -> tuple[jax.Array, jax.Array]:
-    """XF and the residuals, which cancel too much to be formed from a rounded design."""
-    rows, dtype = exact.restore(operands[0]), operands[0].y.dtype
-    members = _implementation((rows, operands[1]), ndim, route, ("coef", "factor"))
-    residual = rows.y - jnp.einsum("...np,...p->...n", rows.X, members["coef"])
-    return (rows.X @ members["factor"]).astype(dtype), residual.astype(dtype)
-
-
-def _exact_rows_shapes(operands: Operands, ndim: int) -> tuple[Any, Any]:
-    shapes, (n, p) = _shapes(operands, ndim), operands[0].X.shape[-2:]
-    return (
-        jax.ShapeDtypeStruct((*shapes["rank"].shape, n, p), shapes["coef"].dtype),
-        jax.ShapeDtypeStruct((*shapes["rss"].shape, n), shapes["coef"].dtype),
-    )
-
-
 def _tangents(operands: Operands, d_operands: Operands, members: Members) -> Members:
-    rows, prior = operands
-    exact_rows = None if rows.exact is None else _solve_exact_rows(operands, rows.y.ndim - 1)
+    (rows, prior), (d_rows, d_prior) = operands, d_operands
+    # The kernels take y in single precision beside a design in double.
+    rows, d_rows = (
+        a._replace(y=None if a.y is None else a.y.astype(rows.dtype)) for a in (rows, d_rows)
+    )  # type: ignore[arg-type]
     solution, cov_tangent = _as_solution(members), members.get("cov_tangent")
-    tangents = derivatives.tangents(rows, prior, *d_operands, solution, cov_tangent, exact_rows)
+    tangents = derivatives.tangents(rows, prior, d_rows, d_prior, solution, cov_tangent)
     return {name: tangents.get(name) for name in members}
 
 
 _solve = BatchedPrimitive("jaxest_solve", _implementation, _shapes, _tangents, selective=True)
-_solve_exact_rows = BatchedPrimitive("jaxest_exact_rows", _exact_rows, _exact_rows_shapes)

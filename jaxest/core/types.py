@@ -3,24 +3,23 @@
 Every array of one call has the same number of leading batch axes, with length 1 where it is shared.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import namespace
+from jaxest.core.arrays import joined, namespace
 from jaxest.core.batches import batch_shape
 
 
 @jax.tree_util.register_static
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """How the rows are to be read."""
 
     omit_nan: bool = False  # a row with NaN in X, y or its weight is excluded
     axis: int = -1  # where the caller's y had its rows, so that XLA need not move them
+    with_ones: bool = False  # a triangle takes in the column of ones too
 
 
 class Rows(NamedTuple):
@@ -30,9 +29,9 @@ class Rows(NamedTuple):
     y: Array  # (..., n)
     weights: Array | None = None  # (..., n)
     mask: Array | None = None  # (..., n)
-    exact: Array | None = None  # X in double precision, as 32-bit words, where JAX would round it
     status: Array | None = None  # (...): faults that the caller has already found
-    constant: Array | None = None  # (..., n): what whitening has made of a column of ones
+    constant: Any = None  # (..., n): what whitening has made of a column of ones
+    index: Any = None  # (..., rows): the rows that each problem takes, or −1; see `taken`
     reading: Reading = Reading()
 
     @property
@@ -48,7 +47,37 @@ class Rows(NamedTuple):
         if self.weights is not None:
             missing = missing | xp.isnan(self.weights)
         mask = ~missing if self.mask is None else self.mask & ~missing
-        return self._replace(mask=mask, reading=Reading(False, self.reading.axis))
+        return self._replace(mask=mask, reading=self.reading._replace(omit_nan=False))
+
+    def taken(self, index: Array) -> "Rows":
+        """A problem for each row of a matrix of indices, along a new batch axis.
+
+        From NumPy arrays nothing is copied, since the CPU's kernel gathers as it reads.
+        """
+        xp, ndim = namespace(index), self.y.ndim - 1
+        rows = jax.tree.map(lambda x: x.reshape(*x.shape[:ndim], 1, *x.shape[ndim:]), self)
+        index = index.reshape((1,) * ndim + index.shape).astype(np.int32, copy=False)
+        rows = rows._replace(index=index, reading=self.reading._replace(axis=-1))
+        return rows if xp is np else rows.gathered()  # type: ignore[no-any-return]
+
+    def gathered(self) -> "Rows":
+        if self.index is None:
+            return self
+        ndim, index = self.y.ndim - 2, self.index.reshape(self.index.shape[-2:])
+        rows = jax.tree.map(
+            lambda x: x.squeeze(ndim).take(index, ndim, mode="clip"),
+            self._replace(status=None, index=None),
+        )
+        mask = self.index >= 0 if rows.mask is None else rows.mask & (self.index >= 0)
+        return rows._replace(mask=mask, status=self.status)  # type: ignore[no-any-return]
+
+    def design(self) -> Array:
+        """X, and the column of ones if a triangle takes that in."""
+        xp = namespace(self.X)
+        if not self.reading.with_ones:
+            return xp.asarray(self.X, self.dtype)  # type: ignore[no-any-return]
+        ones = xp.ones_like(self.X[..., 0]) if self.constant is None else self.constant
+        return joined([self.X, ones[..., None]], -1).astype(self.dtype)
 
     def weight(self) -> Array | None:
         """Real weights that are 0 on excluded rows, or None if every row has weight 1."""
@@ -102,16 +131,36 @@ class Prior(NamedTuple):
 
 
 class Triangle(NamedTuple):
-    """The R of the QR of √w [X y]: p + 1 plain rows that stand for all of a problem's.
+    """The R of the QR of √w [X y], or of √w [X 1 y]: a few plain rows that stand for them all.
 
-    `core.algebra` has its algebra. NaN or inf in the rows stays NaN or inf here.
+    `core.algebra` has its algebra.
     """
 
-    R: Array  # (..., p + 1, p): upper triangular, and so with a last row of zeros
-    projection: Array  # (..., p + 1): Qᴴy, then the norm of the rest of y
+    R: Array  # (..., rows, p): upper triangular
+    projection: Array  # (..., rows): Qᴴy, then the norm of the rest of y
     nobs: Array
     log_weights: Array  # Σ log w
     row_status: Array  # the faults that the values do not show
+    constant: Any = None  # (..., rows): what has become of the column of ones
+
+    def square(self) -> Array:
+        return joined([self.R, self.constant[..., None], self.projection[..., None]], -1)
+
+    def stacked(self, status: bool = True) -> Rows:
+        """The rows of all the triangles along the last batch axis."""
+        ndim = self.nobs.ndim - 1
+        X, y, constant = jax.tree.map(
+            lambda a: a.reshape(
+                *a.shape[:ndim], a.shape[ndim] * a.shape[ndim + 1], *a.shape[ndim + 2 :]
+            ),
+            (self.R, self.projection, self.constant),
+        )
+        return Rows(X, y, status=self.row_status.max(-1) if status else None, constant=constant)
+
+    def counted_in(self, merged: "Triangle") -> "Triangle":
+        """The triangle of those stacked rows, with the tallies of the rows that they stand for."""
+        nobs = self.nobs.sum(-1, dtype=np.int32)
+        return merged._replace(nobs=nobs, log_weights=self.log_weights.sum(-1))
 
 
 class Solution(NamedTuple):
@@ -135,20 +184,33 @@ class Solution(NamedTuple):
     nobs: Array
 
 
-PER_DESIGN = ("R", "row_status", "factor", "logdet", "log_weights", "cond", "rank", "nobs")
+PER_DESIGN = (
+    "R",
+    "constant",
+    "row_status",
+    "factor",
+    "logdet",
+    "log_weights",
+    "cond",
+    "rank",
+    "nobs",
+)
 
 
 def design_batch(rows: Rows, prior: Prior | None = None) -> tuple[int, ...]:
     """The batch shape of the designs, each with its weights and its prior's covariance."""
-    design: Any = [getattr(rows, name) for name in ("X", "weights", "mask", "status", "constant")]
+    design: Any = [
+        getattr(rows, name) for name in ("X", "weights", "mask", "status", "constant", "index")
+    ]
     design += [rows.y if rows.reading.omit_nan else None, prior and (prior.root, prior.flat)]
     return batch_shape(design, rows.y.ndim - 1)
 
 
-def member_type(name: str, p: int, dtype: np.dtype) -> tuple[tuple[int, ...], Any]:
+def member_type(name: str, p: int, with_ones: bool, dtype: np.dtype) -> tuple[tuple[int, ...], Any]:
     """The shape, after the batch axes, and the dtype of a member of a `Triangle` or `Solution`."""
+    rows = p + with_ones + 1
     numbers = {"coef": (p,), "shift": (p,), "centre": (), "factor": (p, p)}
-    numbers |= {"R": (p + 1, p), "projection": (p + 1,)}
+    numbers |= {"R": (rows, p), "projection": (rows,), "constant": (rows,)}
     if name in numbers:
         return numbers[name], dtype
     counts = {"status": np.int8, "row_status": np.int8, "rank": np.int32, "nobs": np.int32}
@@ -157,7 +219,10 @@ def member_type(name: str, p: int, dtype: np.dtype) -> tuple[tuple[int, ...], An
 
 def member_shapes(names: Any, rows: Rows, prior: Prior | None) -> dict[str, Any]:
     batch, designs = batch_shape((rows, prior), rows.y.ndim - 1), design_batch(rows, prior)
-    types = {name: member_type(name, rows.X.shape[-1], rows.dtype) for name in names}
+    types = {
+        name: member_type(name, rows.X.shape[-1], rows.reading.with_ones, rows.dtype)
+        for name in names
+    }
     return {
         name: jax.ShapeDtypeStruct((designs if name in PER_DESIGN else batch) + shape, dtype)
         for name, (shape, dtype) in types.items()

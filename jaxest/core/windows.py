@@ -1,88 +1,66 @@
-"""The triangles of sliding windows, at a cost per window that does not depend on its length.
+"""The rows of sliding windows, at a cost per window that does not depend on its length.
 
-Rows are cut into blocks of one window's length, so that each window is the end of one block and the
-start of the next. Triangles only ever absorb rows, so a row that has left leaves no trace.
+Rows are cut into blocks. A window is a few rows at each end and whole blocks between them. The
+triangle of those blocks is found in the same way, with the blocks' triangles in place of rows.
+Nothing is ever subtracted, so a row that has left leaves no trace.
 """
 
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+import jax
+import numpy as np
+from jax import Array
 
-from jaxest.core.arrays import abs2
-from jaxest.core.sums import column_sum
+from jaxest.core.arrays import joined, namespace
+from jaxest.core.compress import compress
+from jaxest.core.types import Rows
 
-RUN = 32  # items that one scan absorbs in sequence
+FAN = 3  # triangles in a block
 
 
-def window_rows(A: Array, starts: Array, window: int) -> Array:
-    """(n, 2m, m): for each row of A (n, m), rows with the Gram matrix of the window it ends.
+def window_rows(rows: Rows, start: Array, stop: Array, longest: int, height: int = 1) -> Rows:
+    """For each range of items, a few rows with the same Gram matrix, along a new batch axis.
 
-    No window reaches back past a row that `starts` marks.
+    An item is `height` of the plain rows. Neither the starts nor the stops ever decrease, except
+    at ranges that are empty.
     """
-    (n, m), blocks = A.shape, -(-len(A) // window)
-    padding = (0, blocks * window - n)
-    A = jnp.pad(A, (padding, (0, 0))).reshape(blocks, window, 1, m).transpose(1, 2, 3, 0)
-    starts = jnp.pad(starts, padding).reshape(blocks, window).T
-    # Both directions run as one batch. Backwards, nothing before a block's last start is needed.
-    beyond = jnp.cumsum(starts[::-1], axis=0) - starts[::-1] > 0
-    both = jnp.concatenate([A, jnp.where(beyond[:, None, None], 0, A[::-1])], axis=-1)
-    prefixes = _prefixes(both, jnp.concatenate([starts, jnp.zeros_like(starts)], axis=-1))
-    head, tail = prefixes[..., :blocks], prefixes[::-1, ..., blocks:]
-    tail = jnp.pad(tail[1:, ..., :-1], ((0, 1), (0, 0), (0, 0), (1, 0)))
-    tail = jnp.where((jnp.cumsum(starts, axis=0) > 0)[:, None, None], 0, tail)
-    return jnp.concatenate([head, tail], axis=1).transpose(3, 0, 1, 2).reshape(-1, 2 * m, m)[:n]
+    xp, size = namespace(rows.X), rows.X.shape[-1] + 2
+    count, block = rows.y.shape[-1] // height, max(6, size) if height == 1 else FAN
+
+    def items(first: Array, end: Array, most: int) -> Array:
+        """The numbers of their rows, and −1 for the rest. NumPy is faster with the ranges last."""
+        index = first * height + xp.arange(most * height, dtype=np.int32)[:, None]
+        return xp.where(index < end * height, index, -1)  # type: ignore[no-any-return]
+
+    if longest * height <= 2 * (block - 1) * height + size:
+        return rows.taken(items(start, stop, longest).T)
+
+    # Neighbouring ranges share their whole blocks. Those are told apart by the sum of their ends.
+    low, high, blocks = -(-start // block), stop // block, count // block
+    which = xp.where(high > low, low + high, 0)
+    lows, highs = (_spread(xp.where(which > 0, end, 0), which, 2 * blocks) for end in (low, high))
+    firsts = block * xp.arange(blocks, dtype=np.int32)
+    triangles = compress(rows.taken(items(firsts, firsts + block, block).T)).stacked(status=False)
+    middles = compress(window_rows(triangles, lows, highs, longest // block, size)).stacked(
+        status=False
+    )
+
+    head = xp.minimum(low * block, stop)
+    middle = count * height + which * size + xp.arange(size, dtype=np.int32)[:, None]
+    index = [
+        items(start, head, block - 1),
+        items(xp.maximum(high * block, head), stop, block - 1),
+        middle,
+    ]
+    ndim = rows.y.ndim - 1
+    pool = jax.tree.map(lambda *parts: joined(parts, ndim - parts[0].ndim), rows, middles)
+    return pool.taken(xp.concatenate(index).T)  # type: ignore[no-any-return]
 
 
-def _prefixes(items: Array, restarts: Array) -> Array:
-    """The triangle of all the items (length, k, m, batch) up to each, since the last restart."""
-    length, k, m, batch = items.shape
-    empty = jnp.zeros_like(items, shape=(m, m, batch))
-    if length <= 4 * RUN:
-        return _scan(empty, items, restarts)[1]
-    runs = -(-length // RUN)
-
-    def side_by_side(x: Array) -> Array:
-        x = jnp.pad(x, [(0, runs * RUN - length)] + [(0, 0)] * (x.ndim - 1))
-        x = jnp.moveaxis(x.reshape(runs, RUN, *x.shape[1:]), 0, -2)
-        return x.reshape(*x.shape[:-2], runs * batch)
-
-    items, restarts = side_by_side(items), side_by_side(restarts)
-    totals = _scan(jnp.tile(empty, runs), items, restarts)[0].reshape(m, m, runs, batch)
-    before = _prefixes(jnp.moveaxis(totals, 2, 0), restarts.any(0).reshape(runs, batch))
-    before = jnp.moveaxis(jnp.concatenate([empty[None], before[:-1]]), 0, 2).reshape(m, m, -1)
-    prefixes = _scan(before, items, restarts)[1].reshape(RUN, m, m, runs, batch)
-    return jnp.moveaxis(prefixes, 3, 0).reshape(-1, m, m, batch)[:length]
-
-
-def _scan(initial: Array, items: Array, restarts: Array) -> tuple[Array, Array]:
-    def step(T: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows, restart = item
-        T = lax.scan(lambda T, row: (_absorb(T, row), None), jnp.where(restart, 0, T), rows)[0]
-        return T, T
-
-    return lax.scan(step, initial, (items, restarts))
-
-
-def _absorb(T: Array, row: Array) -> Array:
-    """Givens rotations fold a row (m, batch) into the triangle (m, m, batch).
-
-    They act on whole rows, so the derivative is that of an orthogonal map and right at any rank.
-    """
-    eps = jnp.finfo(T.dtype).eps
-
-    def rotate(row: Array, pivot: tuple[Array, Array, Any]) -> tuple[Array, Array]:
-        top, size, k = pivot
-        a, b = top[k], row[k]
-        larger = lax.stop_gradient(jnp.maximum(abs(a), abs(b)))
-        empty = larger <= 4 * eps * size  # only rounding is left of this column
-        a, b = (
-            jnp.where(empty, 1, a / jnp.where(empty, 1, larger)),
-            jnp.where(empty, 0, b / jnp.where(empty, 1, larger)),
-        )
-        scale = lax.rsqrt(abs2(a) + abs2(b))
-        a, b = a * scale, b * scale
-        return a * row - b * top, jnp.conj(a) * top + jnp.conj(b) * row
-
-    sizes = lax.stop_gradient(column_sum(abs(T)) + abs(row))
-    return lax.scan(rotate, row, (T, sizes, jnp.arange(len(T))))[1]
+def _spread(values: Array, index: Array, length: int) -> Any:
+    """Zeros, but for the values at their indices."""
+    zeros = namespace(values).zeros(length, values.dtype)
+    if isinstance(zeros, jax.Array):
+        return zeros.at[index].set(values)
+    zeros[index] = values
+    return zeros

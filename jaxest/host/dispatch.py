@@ -12,6 +12,7 @@ from jaxest.core.primitive import library_settings
 from jaxest.host import devices
 from jaxest.host.arrays import for_device, is_dask, native, refuse_hidden_mask
 from jaxest.host.chunks import in_chunks
+from jaxest.host.precision import has_precise, in_full_precision
 from jaxest.host.stored import Stored
 
 
@@ -23,9 +24,15 @@ class Job:
     tree: Any
     static: tuple[Any, ...]
 
-    def __call__(self, leaves: Any, *extra: Any) -> Any:
+    def __call__(self, leaves: Any, *mesh_axes: Any) -> Any:
+        def call(*operands: Any) -> Any:
+            return self.function(*operands, *self.static, *mesh_axes)
+
+        operands = self.tree.unflatten(leaves)
         with library_settings():
-            return self.function(*self.tree.unflatten(leaves), *self.static, *extra)
+            if has_precise(operands):
+                return in_full_precision(call, operands, local=not any(mesh_axes))
+            return call(*operands)
 
 
 def run(
@@ -46,6 +53,7 @@ def run(
     if any(isinstance(leaf, jax.Array) for leaf in leaves):
         return _compiled(job, counts, devices.layout(leaves, counts), None, *leaves)
     leaves, ndim = _aligned(leaves, counts), max(counts)
+    traced = traced or has_precise(operands)
     if any(map(is_dask, leaves)):
         return _lazily(job, leaves, ndim, work, traced)
     return _on_host(job, leaves, ndim, work, traced)

@@ -5,7 +5,6 @@ the gradient of whatever it shares with the others.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -21,69 +20,62 @@ from jaxest.core.arrays import (
     namespace,
     or_nan,
 )
+from jaxest.core.batches import PIECE, in_pieces
 from jaxest.core.product import matmul, matvec
 from jaxest.core.solve import solve
 from jaxest.core.sums import length
 from jaxest.core.types import Rows
+from jaxest.inference.estimate import Estimate
 from jaxest.inference.uncertainty import Factored, Uncertainty
 from jaxest.status import has_estimate
-
-if TYPE_CHECKING:
-    from jaxest.fit import Fit
 
 # Rounding moves an estimate by less than this many times `rounding`, in its errors at unit noise.
 ROUNDING = 4
 
 
-def _dof(fit: "Fit") -> Array:
-    return (fit._nobs - fit._rank).astype(fit.rss.dtype)
-
-
-def _errors(fit: "Fit") -> Uncertainty:
-    return fit._uncertainty if fit._sandwich is None else fit._sandwich
-
-
-def scale(fit: "Fit") -> Array:
+def scale(fit: Estimate) -> Array:
     xp, live = namespace(fit.rss), has_estimate(fit.status)
-    if not fit._scale_is_estimated:
-        return or_nan(xp.ones_like(fit.rss) if fit._scale is None else fit._scale, live)
-    return or_nan(fit.rss / xp.maximum(_dof(fit), 1), live & (_dof(fit) > 0))
+    if not fit.scale_is_estimated:
+        return or_nan(xp.ones_like(fit.rss) if fit.scale is None else fit.scale, live)
+    return or_nan(fit.rss / xp.where(fit.dof > 0, fit.dof, 1), live & (fit.dof > 0))
 
 
-def explained(fit: "Fit") -> Array:
-    assert fit._spread is not None
-    xp, known = namespace(fit.rss), has_estimate(fit.status) & (fit._spread > 0)
-    ratio = xp.where(known, fit._residual_norm, 0) / xp.where(known, fit._spread, 1)
+def explained(fit: Estimate) -> Array:
+    assert fit.spread is not None
+    xp, known = namespace(fit.rss), has_estimate(fit.status) & (fit.spread > 0)
+    ratio = xp.where(known, fit.residual_norm, 0) / xp.where(known, fit.spread, 1)
     return or_nan(1 - ratio**2, known)
 
 
-def noise_level(fit: "Fit") -> tuple[Array, Array]:
+def noise_level(fit: Estimate) -> tuple[Array, Array]:
     """The standard deviation that multiplies the uncertainty, and where it is known."""
     xp, known = namespace(fit.rss), has_estimate(fit.status)
     level = xp.ones_like(fit.rss)
-    if isinstance(fit._sandwich, Factored):  # which has the residuals in it already
-        return level, known & (_dof(fit) > 0) & ~xp.isnan(fit._sandwich.factor[..., 0, 0])
-    if fit._scale_is_estimated:
-        known = known & (_dof(fit) > 0)
-        return xp.where(known, fit._residual_norm, 1) / xp.sqrt(xp.maximum(_dof(fit), 1)), known
-    for variance in (fit._scale, fit._variance):
+    if isinstance(fit.sandwich, Factored):  # which has the residuals in it already
+        return level, known & (fit.dof > 0) & ~xp.isnan(fit.sandwich.factor[..., 0, 0])
+    if fit.scale_is_estimated:
+        known = known & (fit.dof > 0)
+        return xp.where(known, fit.residual_norm, 1) / xp.sqrt(
+            xp.where(fit.dof > 0, fit.dof, 1)
+        ), known
+    for variance in (fit.scale, fit.variance):
         if variance is not None:
             root = xp.sqrt(xp.where(known & (variance > 0), variance, 1))
             level = level * xp.where(variance == 0, 0, root)
     return level, known
 
 
-def _mark(fit: "Fit", rows: Array | None, value: Array, known: Array) -> Array:
-    undetermined = _errors(fit).undetermined(rows) & has_estimate(fit.status)[..., None]
+def _mark(fit: Estimate, rows: Array | None, value: Array, known: Array) -> Array:
+    undetermined = fit.errors.undetermined(rows) & has_estimate(fit.status)[..., None]
     return namespace(value).where(undetermined, np.inf, or_nan(value, known))
 
 
-def _finite_rows(fit: "Fit", rows: Array) -> tuple[Array, Array]:
+def _finite_rows(fit: Estimate, rows: Array) -> tuple[Array, Array]:
     xp = namespace(fit.coef)
     return xp.asarray(finite(rows), xp.result_type(rows, fit.coef)), xp.isfinite(rows).all(-1)
 
 
-def _level_at(fit: "Fit", rows: Array | None) -> tuple[Array, Array | None, Array]:
+def _level_at(fit: Estimate, rows: Array | None) -> tuple[Array, Array | None, Array]:
     """The noise level, finite rows, and where the errors at those rows are known."""
     level, known = noise_level(fit)
     if rows is None:
@@ -92,43 +84,43 @@ def _level_at(fit: "Fit", rows: Array | None) -> tuple[Array, Array | None, Arra
     return level[..., None], rows, known[..., None] & valid
 
 
-def standard_errors(fit: "Fit", rows: Array | None = None) -> Array:
+def standard_errors(fit: Estimate, rows: Array | None = None) -> Array:
     level, rows, known = _level_at(fit, rows)
-    return _mark(fit, rows, level * _errors(fit).sd(rows), known)
+    return _mark(fit, rows, level * fit.errors.sd(rows), known)
 
 
-def variances(fit: "Fit", rows: Array | None = None) -> Array:
+def variances(fit: Estimate, rows: Array | None = None) -> Array:
     level, rows, known = _level_at(fit, rows)
-    value = (level * _errors(fit).sizes(rows)) ** 2
-    if (tangent := _errors(fit).cov_tangent(rows, diagonal=True)) is not None:
+    value = (level * fit.errors.sizes(rows)) ** 2
+    if (tangent := fit.errors.cov_tangent(rows, diagonal=True)) is not None:
         value = value + level * (level * tangent)
     return _mark(fit, rows, value, known)
 
 
-def mean_squared_error(fit: "Fit") -> Array:
+def mean_squared_error(fit: Estimate) -> Array:
     return variances(fit).sum(-1)
 
 
-def covariance(fit: "Fit") -> Array:
+def covariance(fit: Estimate) -> Array:
     xp, (level, known) = namespace(fit.rss), noise_level(fit)
     level = level[..., None, None]
-    root = level * _errors(fit).root(None)
+    root = level * fit.errors.root(None)
     value = matmul(root, hermitian(root))
-    if (tangent := _errors(fit).cov_tangent(None, diagonal=False)) is not None:
+    if (tangent := fit.errors.cov_tangent(None, diagonal=False)) is not None:
         value = value + level * (level * tangent)
     value = or_nan(hermitian_part(value), known)
-    undetermined = _errors(fit).undetermined(None) & has_estimate(fit.status)[..., None]
+    undetermined = fit.errors.undetermined(None) & has_estimate(fit.status)[..., None]
     return xp.where(undetermined[..., None] & xp.eye(value.shape[-1], dtype=bool), np.inf, value)
 
 
-def predict(fit: "Fit", rows: Array) -> Array:
+def predict(fit: Estimate, rows: Array) -> Array:
     rows, valid = _finite_rows(fit, rows)
     return or_nan(matvec(rows, finite(fit.coef)), has_estimate(fit.status)[..., None] & valid)
 
 
-def _rounding_bound(fit: "Fit", rows: Array | None) -> Array:
+def _rounding_bound(fit: Estimate, rows: Array | None) -> Array:
     """How far from zero rounding alone can put the estimate at each row."""
-    return constant(ROUNDING * fit._rounding[..., None] * fit._uncertainty.sizes(rows))
+    return constant(ROUNDING * fit.rounding[..., None] * fit.uncertainty.sizes(rows))
 
 
 def _statistic(top: Array, bottom: Array, negligible: Array) -> Array:
@@ -140,7 +132,7 @@ def _statistic(top: Array, bottom: Array, negligible: Array) -> Array:
     return xp.where(ordinary, xp.where(ordinary, top, 0) / xp.where(ordinary, bottom, 1), exception)
 
 
-def contrast(fit: "Fit", rows: Array) -> tuple[Array, Array, Array]:
+def contrast(fit: Estimate, rows: Array) -> tuple[Array, Array, Array]:
     estimate, stderr = predict(fit, rows), standard_errors(fit, rows)
     negligible = abs(estimate) <= _rounding_bound(fit, _finite_rows(fit, rows)[0])
     return estimate, stderr, _statistic(estimate, stderr, negligible)
@@ -161,16 +153,16 @@ def _wald(errors: Uncertainty, rows: Array, estimates: Array) -> tuple[Array, Ar
     return size, inverse.rank
 
 
-def joint_statistic(fit: "Fit", rows: Array) -> tuple[Array, Array]:
+def joint_statistic(fit: Estimate, rows: Array) -> tuple[Array, Array]:
     """The root of the F statistic of rows @ β = 0, and the number of independent rows."""
     (level, known), (rows, valid) = noise_level(fit), _finite_rows(fit, rows)
     xp, estimates = namespace(fit.rss), matvec(rows, finite(fit.coef))
-    size, count = _wald(_errors(fit), rows, estimates)
+    size, count = _wald(fit.errors, rows, estimates)
     plain, independent = (
-        (size, count) if fit._sandwich is None else _wald(fit._uncertainty, rows, estimates)
+        (size, count) if fit.sandwich is None else _wald(fit.uncertainty, rows, estimates)
     )
-    known = known & valid.all(-1) & ~_errors(fit).undetermined(rows).any(-1)
-    negligible = (plain <= ROUNDING * fit._rounding) & (independent > 0)
+    known = known & valid.all(-1) & ~fit.errors.undetermined(rows).any(-1)
+    negligible = (plain <= ROUNDING * fit.rounding) & (independent > 0)
     # A perfect fit leaves a sandwich of zeros, which has no rank of its own.
     level, size = xp.where(count == 0, 0, level), xp.where(count == 0, plain, size)
     count = xp.where(count == 0, independent, count)
@@ -178,13 +170,13 @@ def joint_statistic(fit: "Fit", rows: Array) -> tuple[Array, Array]:
     return or_nan(root, known), xp.broadcast_to(count, root.shape)
 
 
-def draws(fit: "Fit", normal: Array) -> Array:
+def draws(fit: Estimate, normal: Array) -> Array:
     level, known = noise_level(fit)
-    value = finite(fit.coef) + level[..., None] * fit._uncertainty.draw(normal)
-    return or_nan(value, known[..., None] & ~fit._uncertainty.undetermined(None))
+    value = finite(fit.coef) + level[..., None] * fit.uncertainty.draw(normal)
+    return or_nan(value, known[..., None] & ~fit.uncertainty.undetermined(None))
 
 
-def interval(fit: "Fit", t: Array) -> Array:
+def interval(fit: Estimate, t: Array) -> Array:
     """It reaches at least as far as rounding does, so that it agrees with the test."""
     xp, half = namespace(fit.rss), t.astype(fit.rss.dtype) * standard_errors(fit)
     # Each part of a complex estimate has half the variance.
@@ -195,8 +187,15 @@ def interval(fit: "Fit", t: Array) -> Array:
 
 
 def by_group(
-    fit: "Fit", rows: Array, index: Array, member: Callable[["Fit", Array], Array]
+    fit: Estimate, rows: Array, index: Array, member: Callable[[Estimate, Array], Array]
 ) -> Array:
     """`member` at each row, from the problem at its index, or NaN where that is −1."""
-    each = jax.tree.map(lambda x: x if len(x) == 1 else x[index], fit)
-    return or_nan(member(each, rows[:, None])[:, 0], index >= 0)
+
+    def some(piece: tuple[Array, Array]) -> Array:
+        rows, index = piece
+        each = jax.tree.map(lambda x: x if len(x) == 1 else x[index], fit)
+        return or_nan(member(each, rows[:, None])[:, 0], index >= 0)
+
+    # Each row takes a copy of its problem's p×p factor.
+    entries = rows.shape[-1] ** (1 if member is predict else 2)
+    return in_pieces(some, (rows, index), PIECE // entries)

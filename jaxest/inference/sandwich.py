@@ -1,39 +1,49 @@
 """Error covariances that hold when the noise variances are not the ones assumed."""
 
-import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 from jax import Array
 
 from jaxest.core.arrays import abs2, constant, finite, hermitian, namespace
+from jaxest.core.batches import PIECE, in_pieces
 from jaxest.core.compress import compress
 from jaxest.core.product import matmul, matvec
-from jaxest.core.types import Rows, used, weighted
-from jaxest.fit import Fit
+from jaxest.core.types import Rows, Triangle, used, weighted
+from jaxest.inference.estimate import Estimate
 from jaxest.inference.uncertainty import Factored
 
 
 def with_robust_errors(
-    fit: Fit,
+    fit: Estimate,
     rows: Rows,
     kind: str,
     codes: Array | None = None,
-    reduce: Callable[[Rows], Rows] = compress,
-) -> Fit:
+    reduce: Callable[[Rows], Triangle] = compress,
+) -> Estimate:
     """C (Σ w²|r|² xᴴx) C, from a second pass. In a long table, `codes` gives each row's problem."""
-    xp, plain = namespace(fit.coef), fit._uncertainty
+    xp, plain = namespace(fit.coef), fit.uncertainty
     assert isinstance(plain, Factored)
-    F, X, w = plain.root(None), finite(rows.X), rows.weight()
+    F, coef, X, y, w = (
+        plain.root(None),
+        finite(fit.coef),
+        finite(rows.X),
+        finite(rows.y),
+        rows.weight(),
+    )
     # Residuals relative to their norm keep their squares in range.
-    assert fit._residual_norm is not None
-    size = finite(constant(fit._residual_norm))
-    size = xp.where(size > 0, size, 1)[..., None]
+    size = finite(constant(fit.residual_norm))
+    size = xp.where(size > 0, size, 1)
+
+    def in_table(piece: tuple[Array, ...]) -> tuple[Array, Array]:
+        X, y, codes = piece
+        own_F, own_coef, own_size = (a.take(codes, 0, mode="clip") for a in (F, coef, size))
+        return matvec(own_F.mT, X), (y - (X * own_coef).sum(-1)) / own_size
+
     if codes is None:
-        Q, residual = matmul(X, F), (finite(rows.y) - matvec(X, finite(fit.coef))) / size
+        Q, residual = matmul(X, F), (y - matvec(X, coef)) / size[..., None]
     else:
-        Q = matvec(F.mT[codes], X)
-        residual = (finite(rows.y) - (X * finite(fit.coef)[codes]).sum(-1)) / size[codes, 0]
+        Q, residual = in_pieces(in_table, (X, y, codes), PIECE // X.shape[-1] ** 2)
     w = None if w is None else xp.where(w > 0, finite(w), 0)
     squares = weighted(w, weighted(w, abs2(used(w, residual))))
     if kind in ("HC2", "HC3"):
@@ -44,15 +54,11 @@ def with_robust_errors(
             own, xp.nan, squares / xp.where(own, 1, slack) ** (1 if kind == "HC2" else 2)
         )
     meat = reduce(Rows(Q, xp.zeros(Q.shape[:-1], Q.dtype), squares))
-    assert meat.status is not None
     if kind == "HC1":
-        size = (
-            size
-            * xp.sqrt(fit.nobs.astype(size.dtype) / xp.maximum(fit.dof, 1).astype(size.dtype))[
-                ..., None
-            ]
-        )
+        size = size * xp.sqrt(fit.nobs.astype(size.dtype) / xp.maximum(fit.dof, 1))
     # The last row of the triangle is the response's, which is zero.
-    root = matmul(F, hermitian(meat.X[..., :-1, :])) * size[..., None]
-    root = xp.where((meat.status == 0)[..., None, None], root + plain.columns(null=True), xp.nan)
-    return dataclasses.replace(fit, _sandwich=Factored(root, plain.rank, None))
+    root = matmul(F, hermitian(meat.R[..., :-1, :])) * size[..., None, None]
+    root = xp.where(
+        (meat.row_status == 0)[..., None, None], root + plain.columns(null=True), xp.nan
+    )
+    return fit._replace(sandwich=Factored(root, plain.rank, None))

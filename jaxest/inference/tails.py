@@ -76,7 +76,7 @@ def _tail_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 @jax.jit
 def _jax_pvalue(root: Array, count: Array, dof: Array | None) -> Array:
     def tail(root: Array, count: Array, dof: Array | None) -> Array:
-        count, dof = jax.tree.map(lambda x: jnp.maximum(x, 1).astype(float), (count, dof))
+        count, dof = jax.tree.map(lambda x: jnp.where(x > 0, x, 1).astype(float), (count, dof))
         value = _tail(jnp.where(jnp.isfinite(root), root, 1), count, dof)
         return jnp.where(jnp.isfinite(root), value, jnp.where(jnp.isnan(root), jnp.nan, 0))
 
@@ -87,7 +87,7 @@ def _jax_pvalue(root: Array, count: Array, dof: Array | None) -> Array:
 @functools.partial(jax.jit, static_argnums=(0, 1, 3))
 def _jax_critical_value(normal: float, log_tail: float, dof: Array, dtype: Any) -> Array:
     def invert(dof: Array) -> Array:
-        dof = jnp.maximum(dof, 1).astype(float)
+        dof = jnp.where(dof > 0, dof, 1).astype(float)
 
         def newton(_: Array, log_t: Array) -> Array:
             value, slope = jax.jvp(

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxest.core.exact import to_words
 from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, is_correlated
 from jaxest.host.arrays import as_array, is_jax, result_dtype
+from jaxest.host.precision import Precise
 from jaxest.inputs.problem import Options, Problem, batch_ndims, is_wide, map_fields
 
 COVARIANCE_TYPES = (
@@ -89,14 +89,15 @@ def check(
 
     true_noise = check_covariance("true_noise", given.true_noise, n, "row")
 
-    problem = Problem(X, y, weights, where, noise, prior, mean, scale, true_noise=true_noise)
+    problem = Problem(X, y, weights, where, noise, prior, mean, scale, true_noise, given.tally)
     _check_combination(problem)
-    check_broadcast(problem)
+    check_broadcast(problem, tally="the summary")
     dtype = result_dtype(jax.tree.leaves(problem))
     if mean is not None and mean.ndim == 0:
         problem = problem._replace(prior_mean=mean.repeat(p))
     if is_jax(problem):
         problem = _beside_jax(problem, dtype)
+        dtype = np.promote_types(dtype, float) if isinstance(problem.X, Precise) else dtype
     return problem, Options(dtype, nan_policy == "omit", axis)
 
 
@@ -276,5 +277,5 @@ def _beside_jax(problem: Problem, dtype: np.dtype) -> Problem:
 
     problem = jax.tree.map(convert, problem)
     if not isinstance(X, jax.Array) and real == np.float32 and not np.can_cast(X.dtype, dtype):
-        return problem._replace(exact=to_words(X, dtype.kind == "c"))
+        return problem._replace(X=Precise.of(np.asarray(X)))
     return problem

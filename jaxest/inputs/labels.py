@@ -36,8 +36,12 @@ class Labels:
             raise ValueError(f"groups holds {error}, which is not among fit.groups.") from None
 
 
-def encode(groups: Any, count: int | None, rows: int) -> tuple[Labels, Any]:
-    """The labels and each row's index among them. With a `count`, they are 0 to count − 1."""
+def encode(groups: Any, count: int | None, rows: int, where: Any = None) -> tuple[Labels, Any]:
+    """The labels and each row's index among them.
+
+    With a `count`, they are 0 to count − 1. A row with another label gets the index `count`, if
+    `where` excludes it or a trace hides that.
+    """
     traced = isinstance(groups, jax.core.Tracer)
     array = groups if traced else np.asarray(groups)
     if isinstance(groups, str):
@@ -51,14 +55,16 @@ def encode(groups: Any, count: int | None, rows: int) -> tuple[Labels, Any]:
                 f"With num_groups=, groups must be integers, not of dtype {array.dtype}."
             )
         outside = (array < 0) | (array >= np.int64(count).astype(np.int32))
-        if traced:  # nothing can raise here, so such rows go to a group that is dropped
+        if traced:
             return Labels(np.arange(count)), jnp.where(outside, count, array.astype(int))
-        if outside.any():
-            raise ValueError(
-                f"With num_groups={count}, groups must lie in 0 to {count - 1}, "
-                f"but it holds {array[outside][0]}."
-            )
-        return Labels(np.arange(count)), array.astype(np.int32)
+        if outside.any() and not isinstance(where, jax.core.Tracer):
+            stray = outside if where is None else outside & np.asarray(where)
+            if stray.any():
+                raise ValueError(
+                    f"With num_groups={count}, groups must lie in 0 to {count - 1}, but it holds "
+                    f"{array[stray][0]}. Exclude padding with where=."
+                )
+        return Labels(np.arange(count)), np.where(outside, count, array.astype(np.int32))
     if traced:
         raise ValueError("Traced groups need num_groups=, with labels from 0 to num_groups − 1.")
     if np.ma.is_masked(groups):

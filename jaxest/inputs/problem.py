@@ -6,17 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxest.core.arrays import finite, namespace, with_value
-from jaxest.core.exact import from_words, words_of
-from jaxest.core.types import Reading, Rows
-from jaxest.core.x64 import in_double
 from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, Precision, is_correlated
 from jaxest.host.dispatch import run
+from jaxest.host.precision import Precise
 
 
-class Census(NamedTuple):
+class Tally(NamedTuple):
     """What compressed rows no longer show."""
 
     nobs: Array
@@ -35,10 +32,12 @@ class Problem(NamedTuple):
     prior: Any = None
     prior_mean: Any = None
     scale: Any = None
-    exact: Any = None  # see `Rows`
     true_noise: Any = None
-    census: Any = None  # set where X and y are compressed, along with
+    tally: Any = None  # set where X and y are compressed, along with
     constant: Any = None  # what a column of ones became
+
+    def precise_members(self) -> tuple[str, ...]:
+        return "X", "y", "constant"
 
 
 class Options(NamedTuple):
@@ -47,42 +46,25 @@ class Options(NamedTuple):
     dtype: np.dtype
     omit_nan: bool
     axis: int  # counted from the end
-    exact_in_kernel: bool = False  # the design reaches `kernels.solve` untouched
 
 
-CORE_AXES = Problem(
-    X=2, y=1, weights=1, where=1, prior_mean=1, scale=0, exact=3, census=0, constant=1
-)
+CORE_AXES = Problem(X=2, y=1, weights=1, where=1, prior_mean=1, scale=0, tally=0, constant=1)
 
 
 def batch_ndims(problem: Problem) -> Problem:
     """The same tree, with the number of batch axes in place of each array."""
 
     def count(value: Any, core: int) -> Any:
+        if value is None:
+            return None
         if isinstance(value, Covariance):
             return map_fields(value, lambda name, array: array.ndim - value.core_axes[name])
-        if isinstance(value, Census):
-            return Census._make(array.ndim for array in value)
-        return None if value is None else max(0, value.ndim - core)
+        if isinstance(value, Tally):
+            return Tally._make(array.ndim for array in value)
+        ndim = max(0, value.ndim - core)
+        return Precise(ndim, ndim) if isinstance(value, Precise) else ndim
 
     return Problem(*map(count, problem, CORE_AXES))
-
-
-def rows_of(problem: Problem, options: Options) -> Rows:
-    """The problem's rows in the call's precision."""
-    xp, real = namespace(*problem), np.finfo(options.dtype).dtype
-
-    def cast(array: Any, dtype: np.dtype) -> Any:
-        # The kernel widens single precision as it reads, which saves NumPy a copy.
-        stays = xp is np and array.dtype == (np.complex64 if dtype.kind == "c" else np.float32)
-        return array if stays else xp.asarray(array, dtype)
-
-    X, weights = xp.asarray(problem.X, options.dtype), problem.weights
-    y = xp.zeros((1,) * (X.ndim - 2) + X.shape[-2:-1], real) if problem.y is None else problem.y
-    weights = None if weights is None else cast(weights, real)
-    reading = Reading(options.omit_nan, options.axis if problem.census is None else -1)
-    y, mask = cast(y, options.dtype), problem.where
-    return Rows(X, y, weights, mask, problem.exact, None, problem.constant, reading)
 
 
 def in_precision(covariance: Any, dtype: np.dtype) -> Any:
@@ -117,60 +99,16 @@ def batch_of(problem: Problem) -> tuple[int, ...]:
 
 
 def run_problem(
-    function: Callable[..., Any],
-    problem: Problem,
-    options: Options,
-    *static: Any,
-    traced: bool = False,
+    function: Callable[..., Any], problem: Problem, options: Options, *static: Any
 ) -> Any:
     """`function(problem, options, *static)`, on the caller's kind of arrays."""
     n, p = problem.X.shape[-2:]
-    traced = traced or is_wide(n, p, problem.prior) or problem.true_noise is not None
-    traced = traced or isinstance(problem.noise, AR) or isinstance(problem.prior, AR)
-    work = 0
-    if (
-        is_correlated(problem.noise)
-        or problem.true_noise is not None
-        or is_wide(n, p, problem.prior)
-    ):
+    ndims, work = batch_ndims(problem), 0
+    traced = is_wide(n, p, problem.prior) or problem.true_noise is not None
+    if traced or is_correlated(problem.noise):
         gaps = problem.where is not None or options.omit_nan
-        own = gaps or any(jax.tree.leaves((batch_ndims(problem).noise, batch_ndims(problem).prior)))
+        own = gaps or any(jax.tree.leaves((ndims.noise, ndims.prior)))
         work = own * n * (p if isinstance(problem.noise, AR | Isotropic | Diagonal) else n + p)
         if isinstance(problem.noise, AR) and not gaps and problem.X.ndim == 2:
             work = min(work, 2 * p * p)  # see `noise._through_lags`
-    return run(
-        unrounded,
-        (problem,),
-        (batch_ndims(problem),),
-        function,
-        options,
-        *static,
-        work=work,
-        traced=traced,
-    )
-
-
-def unrounded(problem: Problem, function: Callable[..., Any], options: Options, *args: Any) -> Any:
-    """Call `function` in double precision if only that keeps the design exact."""
-    if problem.exact is None or options.exact_in_kernel:
-        return function(problem, options, *args)
-
-    def call() -> Any:
-        result = function(
-            restored(problem), options._replace(dtype=np.promote_types(options.dtype, float)), *args
-        )
-        return keeping_digits(result) if isinstance(result, Problem) else result
-
-    return in_double(call, like=options.dtype)
-
-
-def keeping_digits(problem: Problem) -> Problem:
-    """So that a design in double precision outlives its rounding."""
-    return problem._replace(exact=words_of(lax.stop_gradient(problem.X)))
-
-
-def restored(problem: Problem) -> Problem:
-    """With the design in double precision. Only for use where x64 is on."""
-    if problem.exact is None:
-        return problem
-    return problem._replace(X=with_value(from_words(problem.exact), finite(problem.X)), exact=None)
+    return run(function, (problem,), (ndims,), options, *static, work=work, traced=traced)

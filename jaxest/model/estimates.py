@@ -1,4 +1,4 @@
-"""From a checked problem to its `Fit`, for NumPy and JAX arrays alike."""
+"""From a checked problem to its `Estimate`, for NumPy and JAX arrays alike."""
 
 import math
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 from jax import Array
 
 from jaxest.core.arrays import constant, namespace, or_nan
-from jaxest.core.segments import Segments, Tiling, compress_segments
 from jaxest.core.solve import solve
 from jaxest.core.types import Solution
-from jaxest.fit import Fit
 from jaxest.inference import sandwich
+from jaxest.inference.estimate import Estimate, FromResiduals
 from jaxest.inference.uncertainty import Factored, Uncertainty
-from jaxest.inputs.problem import Options, Problem, in_precision, is_wide, run_problem
-from jaxest.model import groups, wide
-from jaxest.model.noise import variance_status, whitened_rows
-from jaxest.model.prior import relative_to, standardise
+from jaxest.inputs.problem import Options, Problem, in_precision, is_wide
+from jaxest.model import wide
+from jaxest.model.noise import Whitened, variance_status
+from jaxest.model.prior import relative_to
+from jaxest.model.rows import whitened_rows
 from jaxest.status import Status, has_estimate
 
 MEMBERS = ("coef", "rss", "rounding", "status", "factor", "cond", "rank", "nobs")
@@ -23,64 +23,40 @@ MEMBERS = ("coef", "rss", "rounding", "status", "factor", "cond", "rank", "nobs"
 
 def least_squares(
     problem: Problem, options: Options, estimate_scale: bool, robust: str | None = None
-) -> Fit:
+) -> Estimate:
     whitened = whitened_rows(problem, options, may_compress=robust is None)
-    solution, _ = solve(whitened.rows, None, (*MEMBERS, "residual_norm", "spread"))
-    solution = solution if whitened.nobs is None else solution._replace(nobs=whitened.nobs)
-    xp, scale, variance, status = (
-        namespace(solution.rss),
-        problem.scale,
-        whitened.variance,
-        solution.status,
+    estimate = of_rows(whitened, problem.scale, estimate_scale)
+    return (
+        estimate if robust is None else sandwich.with_robust_errors(estimate, whitened.rows, robust)
     )
+
+
+def of_rows(whitened: Whitened, scale: Array | None, estimate_scale: bool) -> Estimate:
+    solution, _ = solve(whitened.rows, None, (*MEMBERS, "residual_norm", "spread"))
+    xp, variance, status = namespace(solution.rss), whitened.variance, solution.status
     if scale is not None:
         scale = scale.astype(solution.rss.dtype)
         status = xp.maximum(status, variance_status(scale, scale >= 0))
     if variance is not None:
         status = xp.maximum(status, variance_status(variance, variance > 0))
-    fit = _fit(
-        solution._replace(status=status),
+    return _estimate(
+        solution._replace(
+            status=status, nobs=solution.nobs if whitened.nobs is None else whitened.nobs
+        ),
         Factored(solution.factor, solution.rank, None),
         variance,
-        options,
-        _scale=scale,
-        _residual_norm=solution.residual_norm,
-        _spread=solution.spread,
-        _scale_is_estimated=estimate_scale,
-    )
-    return fit if robust is None else sandwich.with_robust_errors(fit, whitened.rows, robust)
-
-
-def of_groups(
-    problem: Problem,
-    options: Options,
-    codes: Array,
-    segments: Segments,
-    tiling: Tiling,
-    estimate_scale: bool,
-    robust: str,
-) -> Fit:
-    """Least squares with robust errors, which need a second pass over a long table."""
-    rows = groups.row_part(problem)
-    compressed = groups.with_arguments(
-        groups.reduced(rows, options, codes, segments, tiling), problem
-    )
-    fit = run_problem(least_squares, compressed, options._replace(omit_nan=False), estimate_scale)
-    return sandwich.with_robust_errors(
-        fit,
-        whitened_rows(rows, options).rows,
-        robust,
-        codes,
-        lambda rows: compress_segments(rows, segments, tiling),
+        scale=FromResiduals() if estimate_scale else scale,
+        residual_norm=solution.residual_norm,
+        spread=solution.spread,
     )
 
 
-def posterior(problem: Problem, options: Options) -> Fit:
+def posterior(problem: Problem, options: Options) -> Estimate:
     whitened = whitened_rows(problem, options, may_compress=True)
     rows, variance, (n, p) = whitened.rows, whitened.variance, whitened.rows.X.shape[-2:]
     xp, covariance = namespace(rows.X), in_precision(problem.prior, options.dtype)
-    prior, status, logdet = standardise(
-        covariance, p, options.dtype, square=not is_wide(n, p, problem.prior)
+    prior, status, logdet = covariance._as_prior(
+        p, options.dtype, square=not is_wide(n, p, problem.prior)
     )
     if problem.prior_mean is not None:
         prior = prior._replace(mean=problem.prior_mean.astype(options.dtype))
@@ -108,29 +84,24 @@ def posterior(problem: Problem, options: Options) -> Fit:
         shared = shared - (p - flat) * xp.log(variance / constant(variance))
     own = xp.where(proper, solution.misfit, 0) / unit + (solution.logdet - solution.log_weights)
     evidence = or_nan((own + shared) * (-1 if is_complex else -0.5), proper)
-    return _fit(solution, uncertainty, variance, options, _log_evidence=evidence)
+    return _estimate(solution, uncertainty, variance, log_evidence=evidence)
 
 
-def _fit(
-    solution: Solution,
-    uncertainty: Uncertainty,
-    variance: Array | None,
-    options: Options,
-    **members: Any,
-) -> Fit:
+def _estimate(
+    solution: Solution, uncertainty: Uncertainty, variance: Array | None, **members: Any
+) -> Estimate:
     xp, live, rss = namespace(solution.rss), has_estimate(solution.status), solution.rss
     if variance is not None:
         rss = xp.where(live, rss, 0) / xp.where(live, variance, 1)
-    return Fit(
+    return Estimate(
         coef=or_nan(solution.coef, live),
         rss=or_nan(rss, live),
         status=solution.status,
-        _uncertainty=uncertainty,
-        _variance=variance,
-        _rounding=solution.rounding,
-        _nobs=solution.nobs,
-        _rank=solution.rank,
-        _cond=solution.cond,
-        _axis=options.axis,
+        uncertainty=uncertainty,
+        variance=variance,
+        rounding=solution.rounding,
+        nobs=solution.nobs,
+        rank=solution.rank,
+        cond=solution.cond,
         **members,
     )

@@ -10,22 +10,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxest.core.arrays import namespace
 from jaxest.core.segments import Segments, Tiling, compress_segments, tile_length
+from jaxest.core.types import Rows
 from jaxest.covariance import Isotropic
 from jaxest.host.dispatch import run
+from jaxest.inference import sandwich
+from jaxest.inference.estimate import Estimate
 from jaxest.inputs.checks import check_count, check_indexes, refuse_correlated
 from jaxest.inputs.labels import Labels, encode
-from jaxest.inputs.problem import Options, Problem, batch_of, unrounded
-from jaxest.model import reduction
-from jaxest.model.noise import whitened_rows
+from jaxest.inputs.problem import Options, Problem, batch_of, run_problem
+from jaxest.model import estimates
+from jaxest.model.rows import as_problem, whitened_rows
+from jaxest.status import Status, flag
 
 
 @dataclass
 class Table:
     labels: Labels
-    codes: Any  # each row's group
+    codes: Any  # each row's group, or the number of groups for a row that has none
     segments: Segments
     tiling: Tiling
+
+    def run(self, function: Callable[..., Any], problem: Problem, *static: Any) -> Any:
+        """`function(problem, codes, segments, tiling, *static)`, on the table as a whole."""
+        return run(function, (problem, self.codes, self.segments), 0, self.tiling, *static)
+
+    def compressed(self, problem: Problem, options: Options) -> Problem:
+        """The problem with a triangle per group, and its other arguments as they were."""
+        return _with_arguments(self.run(_compressed, row_part(problem), options), problem)
 
 
 def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Table | None:
@@ -45,9 +58,8 @@ def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Tabl
     total, p = problem.X.shape
     if total == 0:
         raise ValueError("With groups=, the table needs at least one row, but X has none.")
-    labels, codes = encode(
-        groups, None if num_groups is None else check_count("num_groups", num_groups), total
-    )
+    count = None if num_groups is None else check_count("num_groups", num_groups)
+    labels, codes = encode(groups, count, total, problem.where)
     count = len(labels.values)
     if (batch := batch_of(problem)) not in ((), (1,), (count,)):
         raise ValueError(
@@ -59,7 +71,7 @@ def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Tabl
         segments = Segments(jnp.argsort(codes), jnp.bincount(codes, length=count + 1)[:-1])
         tiles, largest = total // length + count, total
     else:
-        segments = Segments(_stable_order(codes), np.bincount(codes, minlength=count))  # type: ignore[arg-type]
+        segments = Segments(_stable_order(codes), np.bincount(codes, minlength=count)[:count])  # type: ignore[arg-type]
         tiles, largest = (
             int(np.maximum(1, -(-segments.sizes // length)).sum()),
             int(segments.sizes.max(initial=1)),
@@ -87,56 +99,44 @@ def _stable_order(codes: np.ndarray) -> np.ndarray:
     return keys.astype(index)
 
 
-def reduced(
-    problem: Problem, options: Options, codes: Array, segments: Segments, tiling: Tiling
+def stray_labels(rows: Rows, stray: Array) -> Array:
+    """The status of a whole call, given which rows have no group."""
+    w = rows.weight()
+    return flag((stray if w is None else stray & (w != 0)).any(), Status.INVALID_LABEL)
+
+
+def _compressed(
+    problem: Problem, codes: Array, segments: Segments, tiling: Tiling, options: Options
 ) -> Problem:
-    """One compressed problem per group, from the `row_part` of a table."""
-    whitened, count = whitened_rows(problem, options), len(segments.sizes)
-    nobs, logdet = (
-        segments.sizes.astype(jnp.int32),
-        jnp.zeros(count, jnp.finfo(options.dtype).dtype),
-    )
-    if (w := whitened.rows.weight()) is not None:
-        nobs = jax.ops.segment_sum((w != 0).astype(jnp.int32), codes, count)
-        logdet = jax.ops.segment_sum(-whitened.rows.log_weights(), codes, count)
-    rows = compress_segments(whitened.rows, segments, tiling, with_ones=True)
-    return reduction.as_problem(rows, nobs, logdet, with_constant=True)
+    rows = whitened_rows(problem, options).rows
+    if namespace(codes) is not np:  # NumPy's labels have been checked
+        rows = rows._replace(status=stray_labels(rows, codes == len(segments.sizes)))
+    return as_problem(compress_segments(rows, segments, tiling, with_ones=True))
 
 
-def reduce(problem: Problem, options: Options, table: Table) -> Problem:
-    """The problem with one compressed entry per group, and its other arguments as they were."""
-    return with_arguments(run_table(reduced, row_part(problem), options, table), problem)
-
-
-def with_arguments(compressed: Problem, problem: Problem) -> Problem:
+def _with_arguments(compressed: Problem, problem: Problem) -> Problem:
     noise = problem.noise if isinstance(problem.noise, Isotropic) else None
     return compressed._replace(
         noise=noise, prior=problem.prior, prior_mean=problem.prior_mean, scale=problem.scale
     )
 
 
-def run_table(
-    function: Callable[..., Any], problem: Problem, options: Options, table: Table, *static: Any
-) -> Any:
-    """`function(problem, options, codes, segments, tiling, *static)`, on the table as a whole."""
-    return run(
-        _on_table,
-        (problem, table.codes, table.segments),
-        0,
-        function,
-        options,
-        table.tiling,
-        *static,
-        traced=True,
-    )
-
-
-def _on_table(
+def with_robust_errors(
     problem: Problem,
     codes: Array,
     segments: Segments,
-    function: Any,
+    tiling: Tiling,
     options: Options,
-    *static: Any,
-) -> Any:
-    return unrounded(problem, function, options, codes, segments, *static)
+    estimate_scale: bool,
+    kind: str,
+) -> Estimate:
+    """Least squares with robust errors, which need a second pass over the table."""
+    rows = row_part(problem)
+    compressed = _with_arguments(_compressed(rows, codes, segments, tiling, options), problem)
+    return sandwich.with_robust_errors(
+        run_problem(estimates.least_squares, compressed, options, estimate_scale),
+        whitened_rows(rows, options).rows,
+        kind,
+        codes,
+        lambda rows: compress_segments(rows, segments, tiling, with_ones=False),
+    )

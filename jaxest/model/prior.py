@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,8 +21,6 @@ from jaxest.core.arrays import (
 from jaxest.core.product import matmul
 from jaxest.core.roots import semidefinite_root, whitening
 from jaxest.core.types import Prior
-from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, Precision
-from jaxest.model import autoregression
 from jaxest.model.noise import variance_status
 from jaxest.status import Status, flag
 
@@ -32,44 +29,6 @@ class Standardised(NamedTuple):
     prior: Prior
     status: Array
     logdet: Array | float = 0.0  # zero, with the derivative of the prior's normalising constant
-
-
-def standardise(
-    covariance: Covariance, p: int, dtype: jnp.dtype, square: bool = True
-) -> Standardised:
-    """Unless it must be `square`, the root of a `Factor` is the factor, and has no `cov`."""
-    xp = namespace(*jax.tree.leaves(covariance))
-    if isinstance(covariance, Isotropic | Diagonal):
-        var = xp.asarray(covariance.var, np.finfo(dtype).dtype)
-        if isinstance(covariance, Isotropic):
-            var = xp.broadcast_to(var[..., None], (*var.shape, p))
-        return _diagonal(var)
-    if isinstance(covariance, Dense):
-        return _dense(xp.asarray(covariance.matrix), dtype)
-    if isinstance(covariance, Factor):
-        return _factor(xp.asarray(covariance.L, dtype), square)
-    if isinstance(covariance, AR):
-        ar, var = (
-            autoregression.process(jnp.asarray(covariance.coefs, dtype)),
-            jnp.asarray(covariance.var, np.finfo(dtype).dtype),
-        )
-        L = autoregression.colour(ar, jnp.expand_dims(jnp.eye(p, dtype=dtype), range(var.ndim)))
-        prior, status, _ = _dense(var[..., None, None] * matmul(L, hermitian(L)), dtype)
-        return Standardised(prior, jnp.maximum(status, ar.status))
-    assert isinstance(covariance, Precision)
-    return _precision(xp.asarray(covariance.matrix), dtype)
-
-
-def as_matrix(covariance: Covariance, p: int, dtype: jnp.dtype) -> Array:
-    """A proper prior's covariance matrix, differentiably."""
-    if isinstance(covariance, Precision):
-        return jnp.linalg.inv(hermitian_part(jnp.asarray(covariance.matrix, dtype)))
-    prior, status, _ = standardise(covariance, p, dtype)
-    assert prior.cov is not None
-    matrix = as_diagonal(prior.cov).astype(dtype) if prior.is_diagonal else prior.cov
-    return jnp.where(
-        trailing((status == Status.OK.value) & ~prior.flat.any(-1), matrix), matrix, jnp.nan
-    )
 
 
 def relative_to(prior: Prior, variance: Array) -> Prior:
@@ -89,7 +48,7 @@ def relative_to(prior: Prior, variance: Array) -> Prior:
     )
 
 
-def _diagonal(var: Array) -> Standardised:
+def from_variances(var: Array) -> Standardised:
     xp, flat = namespace(var), var == np.inf
     var = xp.where(flat, 0, var)
     status = variance_status(var, var >= 0).max(-1)
@@ -99,7 +58,7 @@ def _diagonal(var: Array) -> Standardised:
     return Standardised(Prior(xp.where(flat, 1, sd), flat, whitener=whitener, cov=var), status)
 
 
-def _dense(matrix: Array, dtype: np.dtype) -> Standardised:
+def from_matrix(matrix: Array, dtype: np.dtype) -> Standardised:
     flat = real_diagonal(matrix) == np.inf
     matrix = namespace(matrix).where(flat[..., None] | flat[..., None, :], 0, matrix)
     roots = semidefinite_root(matrix)
@@ -110,7 +69,8 @@ def _dense(matrix: Array, dtype: np.dtype) -> Standardised:
     )
 
 
-def _factor(L: Array, square: bool) -> Standardised:
+def from_factor(L: Array, square: bool) -> Standardised:
+    """Unless it must be `square`, the root is the factor itself, and has no `cov`."""
     xp, (p, k) = namespace(L), L.shape[-2:]
     status, L = flag(~xp.isfinite(L).all((-2, -1)), Status.NONFINITE), finite(L)
     flat = xp.zeros(L.shape[:-1], bool)
@@ -125,7 +85,7 @@ def _factor(L: Array, square: bool) -> Standardised:
     )
 
 
-def _precision(matrix: Array, dtype: np.dtype) -> Standardised:
+def from_precision(matrix: Array, dtype: np.dtype) -> Standardised:
     roots = semidefinite_root(matrix)
     basis, precision = roots.basis.astype(dtype), hermitian_part(finite(matrix)).astype(dtype)
     prior = Prior(basis, roots.null, precision=precision)

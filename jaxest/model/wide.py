@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import register_dataclass
 
+from jaxest.core import linalg
 from jaxest.core.arrays import (
     abs2,
     as_diagonal,
@@ -121,9 +122,9 @@ class Wide(Uncertainty):
 
 
 def solve(rows: Rows, prior: Prior) -> tuple[Solution, Wide]:
-    dtype, (n, p) = rows.y.dtype, rows.X.shape[-2:]
+    dtype, (n, p) = rows.dtype, rows.X.shape[-2:]
     X, w, status = whitened(rows.X, rows)
-    y = used(w, rows.y)
+    y, status = used(w, rows.y.astype(dtype)), status.max(-1)
     finite_y, y = jnp.isfinite(y), weighted(w, finite(y))
     if prior.mean is not None:
         finite_y &= jnp.isfinite(prior.mean).all(-1, keepdims=True)
@@ -201,6 +202,6 @@ def _flat_basis(X: Array, flat: Array) -> tuple[Array, Array]:
     order = jnp.broadcast_to(
         jnp.argsort(~flat, axis=-1)[..., None], jnp.broadcast_shapes(X.mT.shape, one_each.shape)
     )
-    span = jnp.linalg.qr(jnp.take_along_axis(hermitian(X) * flat[..., None], order, axis=-2))[0]
+    span = linalg.qr(jnp.take_along_axis(hermitian(X) * flat[..., None], order, axis=-2))[0]
     span = jnp.take_along_axis(span, jnp.argsort(order, axis=-2), axis=-2)
     return jnp.where((count > n)[..., None], span, one_each), jnp.arange(n) < count

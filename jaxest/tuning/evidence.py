@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import block_diag, cho_solve
+from jax.scipy.linalg import block_diag
 
 from jaxest.core import linalg
 from jaxest.core import route as routes
@@ -69,7 +69,7 @@ class Pool(NamedTuple):
 
 
 def _triangle(A: Array) -> Array:
-    return compress(Rows(A, jnp.zeros_like(A[:, 0]))).X[:-1]
+    return compress(Rows(A, jnp.zeros_like(A[:, 0]))).R[:-1]
 
 
 def gather(data: Data, model: Model) -> Pool:
@@ -96,7 +96,7 @@ def gather(data: Data, model: Model) -> Pool:
     basis = linalg.upper_inverse(root)
     gram = hermitian(pooled @ basis) @ (pooled @ basis)
     learned = jnp.arange(p) >= model.given
-    values, vectors = jnp.linalg.eigh(jnp.where(learned[:, None] == learned, gram, 0))
+    values, vectors = linalg.eigh(jnp.where(learned[:, None] == learned, gram, 0))
     unseen = (vectors * (values < 0.5)) @ hermitian(vectors)
 
     X = X @ (basis - basis @ unseen)
@@ -112,7 +112,7 @@ class Evaluation(NamedTuple):
     deviance: Array  # −2 log evidence, or −log evidence for complex data
     scale: Array
     mean: Array  # of the learned coefficients, in the pool's columns
-    mean_precision: Array  # its Cholesky factor, at unit scale
+    mean_root: Array  # W, with WᴴW the covariance of that mean at unit scale
     information: Array  # the mean of XᴴS⁻¹X over the problems, for the varying columns
 
 
@@ -146,17 +146,17 @@ def evaluate(
     gram, logdet, information = model.total((gram, logdet, information))
 
     learned = slice(model.given, p)
-    lower = jnp.linalg.cholesky((gram[:p, :p] + pool.unseen)[learned, learned])
-    mean = cho_solve((lower, True), gram[learned, p])
+    inverse = small.inverse_root((gram[:p, :p] + pool.unseen)[learned, learned])
+    mean = hermitian(inverse) @ (inverse @ gram[learned, p])
     rss = pool.rest + real_diagonal(gram)[p:].sum() - jnp.real(jnp.vdot(gram[learned, p], mean))
     dimension = pool.nobs
     if model.reml:
         dimension -= jnp.round(real_diagonal(jnp.eye(p) - pool.unseen)[learned].sum())
-        logdet += 2 * jnp.log(real_diagonal(lower) * abs(jnp.diag(pool.root))[learned]).sum()
+        logdet += 2 * jnp.log(abs(jnp.diag(pool.root))[learned] / real_diagonal(inverse)).sum()
     scale = rss / dimension if scale is None else scale
     total = deviance(logdet + pool.logdet, rss, dimension, scale, jnp.iscomplexobj(gram))
     return Evaluation(
-        total, scale, mean, lower, hermitian_part(lax.stop_gradient(information)) / pool.size
+        total, scale, mean, inverse, hermitian_part(lax.stop_gradient(information)) / pool.size
     )
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxest.core import linalg
 from jaxest.core.arrays import abs2, hermitian, hermitian_part, real_diagonal
 from jaxest.tuning.evidence import Evaluation, Model, Pool, evaluate
 from jaxest.tuning.optimiser import Round, search
@@ -27,7 +28,7 @@ def _spectral(function: Callable[[Array], Array], x: Array) -> Array:
     """A function of a Hermitian matrix, or of a diagonal one given as a vector."""
     if x.ndim == 1:
         return function(x)
-    values, vectors = jnp.linalg.eigh(x)
+    values, vectors = linalg.eigh(x)
     return (vectors * function(values)) @ hermitian(vectors)
 
 

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxest.core import linalg
 from jaxest.core.arrays import abs2, hermitian, real_diagonal
 from jaxest.core.sums import length
 from jaxest.tuning.evidence import Data, Model, Pool
@@ -37,11 +38,9 @@ def prior_is_determined(family: Structured | Custom, data: Data, pool: Pool, mod
     grams, counts = hermitian(X) @ X, pool.counts.astype(X.dtype) / pool.size
     flat = span.reshape(len(span), -1)
     # An orthonormal basis of the span, which drops parameters that say the same thing twice.
-    _, values, directions = jnp.linalg.svd(
-        jnp.concatenate([flat.real, flat.imag], 1) / _nonzero(length(flat))[:, None],
-        full_matrices=False,
-    )
-    kept = values > 1e-13
+    Q, R = linalg.qr(jnp.concatenate([flat.real, flat.imag], 1).T / _nonzero(length(flat)))
+    values, V = linalg.svd(R.T)
+    directions, kept = (Q @ V).T, values > 1e-13
     span = (
         directions[:, : q * q] + (1j * directions[:, q * q :] if jnp.iscomplexobj(X) else 0)
     ).reshape(-1, q, q)
@@ -51,7 +50,7 @@ def prior_is_determined(family: Structured | Custom, data: Data, pool: Pool, mod
         with_scale = jnp.real(model.total(jnp.einsum("b,bij,aji->a", counts, grams, span)))
         fisher -= jnp.outer(with_scale, with_scale) * pool.size / pool.nobs
     fisher = jnp.where(kept[:, None] & kept, fisher, jnp.eye(len(kept)))
-    return jnp.linalg.eigvalsh(fisher)[0] > 1e-10
+    return linalg.eigh(fisher)[0][0] > 1e-10
 
 
 def _nonzero(sizes: Array) -> Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxest.core import linalg
 from jaxest.core.arrays import abs2
 from jaxest.core.sums import UNROLLED, column_sum
 from jaxest.tuning.evidence import Data, Model, deviance
@@ -21,7 +22,7 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
     X, y, q = data.X[0], data.y[0], model.varying
     flat, logdet = X.shape[1] - q, data.logdet
     if flat:  # coefficients without a prior are integrated out
-        T = jnp.linalg.qr(jnp.column_stack([X[:, q:], X[:, :q], y]), mode="r")
+        T = linalg.qr(jnp.column_stack([X[:, q:], X[:, :q], y]))[1]
         pivots = abs(jnp.diag(T)[:flat])
         logdet += (
             2

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
+from jaxest.core import linalg
 from jaxest.core.arrays import abs2, finite, hermitian
 from jaxest.tuning import identify, isotropic
 from jaxest.tuning.evidence import Data, Evaluation, Model, Pool, evaluate, gather
@@ -82,7 +82,7 @@ def _estimates(
     # A single problem's flat coefficients are integrated out, and leave no mean behind.
     given = task.model.given
     basis = (pool.basis - pool.basis @ pool.unseen)[:, given:] * task.pooled
-    root = solve_triangular(evaluation.mean_precision, hermitian(basis), lower=True)
+    root = evaluation.mean_root @ hermitian(basis)
     prior, params = family.result(*place, evaluation.scale)
     return Estimates(
         prior=prior,
@@ -117,11 +117,9 @@ def _learn_jvp(task: Task, primals: Any, tangents: Any) -> Any:
     hessian = jax.jacfwd(gradient)(point, data, constants).reshape(point.size, point.size)
     sizes = jnp.sqrt(abs(jnp.diag(hessian)))
     sizes = jnp.where(sizes > 1e-7 * sizes.max(), sizes, jnp.inf)
-    inverse = (
-        jnp.linalg.pinv(hessian / sizes / sizes[:, None], rtol=1e-8, hermitian=True)
-        / sizes
-        / sizes[:, None]
-    )
+    values, vectors = linalg.eigh(hessian / sizes / sizes[:, None])
+    vectors = vectors / sizes[:, None]
+    inverse = jnp.where(abs(values) > 1e-8 * abs(values).max(), vectors / values, 0) @ vectors.T
     push = jax.jvp(functools.partial(gradient, point), (data, constants), (d_data, d_constants))[1]
     d_point = -(finite(inverse) @ push.ravel()).reshape(point.shape)
     d_estimates = jax.jvp(at, (point, data, constants), (d_point, d_data, d_constants))[1]

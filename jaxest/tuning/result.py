@@ -8,9 +8,9 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from jaxest.covariance import Covariance, Isotropic
 from jaxest.fit import Fit
+from jaxest.inputs.labels import Labels
 from jaxest.inputs.problem import Options, Problem, run_problem
 from jaxest.model import estimates
-from jaxest.model.groups import Labels
 
 
 @jax.tree_util.register_dataclass
@@ -65,8 +65,8 @@ class Tuned:
             problem = self._compressed._replace(
                 noise=Isotropic(scale), prior=prior, prior_mean=mean
             )
-            fit = run_problem(estimates.posterior, problem, self._options)
-            fit = dataclasses.replace(fit, _labels=self._labels)
+            estimate = run_problem(estimates.posterior, problem, self._options)
+            fit = Fit(estimate, self._options.axis, self._labels)
             if not isinstance(fit.coef, jax.core.Tracer):
                 self.__dict__["_fit"] = fit
         return fit

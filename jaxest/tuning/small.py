@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxest.core.arrays import abs2, total
+from jaxest.core.arrays import abs2, hermitian_part, or_nan, real_diagonal, total
+from jaxest.core.roots import whitening
 from jaxest.core.route import Route
 from jaxest.core.sums import UNROLLED
+from jaxest.status import Status
 
 T = TypeVar("T")
 LANES = 16  # for fewer problems than this, library calls are as fast and compile sooner
@@ -107,16 +109,22 @@ def _unrolled(gram: Array, moment: Array, route: Route) -> Cholesky:
     )
 
 
+def inverse_root(gram: Array) -> Array:
+    """T⁻¹ for the lower T with TTᴴ = G, differentiably. NaN unless G is definite."""
+    if gram.size == 0:
+        return gram
+    inverse, status = whitening(hermitian_part(gram))
+    return or_nan(inverse, status == Status.OK.value)
+
+
 def _by_library(gram: Array, moment: Array) -> Cholesky:
     gram, moment = jnp.moveaxis(gram, -1, 0), moment.T
-    lower = lax.linalg.cholesky(gram, symmetrize_input=False)
-    identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), lower.shape)
-    inverse = lax.linalg.triangular_solve(lower, identity, lower=True)
+    inverse = inverse_root(gram)
     projection = (inverse * moment[:, None]).sum(2)
     return Cholesky(
         inverse=lambda: jnp.conj(inverse).T,
         solution=(jnp.conj(inverse) * projection[..., None]).sum(1).T,
         variances=abs2(inverse).sum(1).T,
         explained=abs2(projection).sum(1),
-        logdet=2 * jnp.log(jnp.real(jnp.diagonal(lower, axis1=1, axis2=2))).sum(1),
+        logdet=-2 * jnp.log(real_diagonal(inverse)).sum(1),
     )

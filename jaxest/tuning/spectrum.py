@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxest.core import linalg
 from jaxest.core.arrays import abs2, hermitian
 from jaxest.core.batches import batch_shape, map_chunks, take
 from jaxest.core.primitive import BatchedPrimitive
@@ -26,7 +27,7 @@ def spectrum(X: Array, y: Array) -> tuple[Array, Array]:
 def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> tuple[Array, Array]:
     (X, y), batch, q = operands, batch_shape(operands, ndim), operands[0].shape[-1]
     if q > ROTATED or math.prod(batch) < small.LANES:
-        gains, vectors = jnp.linalg.eigh(X @ hermitian(X), symmetrize_input=False)
+        gains, vectors = linalg.eigh(X @ hermitian(X))
         squares = abs2((jnp.conj(vectors) * y[..., None]).sum(-2))
         return jnp.broadcast_to(gains, squares.shape), squares
 

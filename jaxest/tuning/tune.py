@@ -11,17 +11,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxest.core.arrays import as_diagonal, finite, hermitian, trailing
+from jaxest.core.arrays import as_diagonal, finite, hermitian, or_nan, trailing
 from jaxest.core.product import matvec
 from jaxest.core.x64 import in_double
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic
 from jaxest.host.arrays import as_array, is_jax
 from jaxest.host.dispatch import run, run_whole
 from jaxest.inputs.checks import NanPolicy, check, check_choice, check_count, check_covariance
-from jaxest.inputs.problem import Options, Problem, batch_ndims, batch_of, restored, run_problem
+from jaxest.inputs.problem import Options, Problem, batch_ndims, batch_of, in_precision, run_problem
 from jaxest.model import groups as grouping
-from jaxest.model import reduction
-from jaxest.model.prior import as_matrix
+from jaxest.model import rows as row_model
 from jaxest.status import Status, describe, flag, warn
 from jaxest.tuning.evidence import Data, Model
 from jaxest.tuning.learn import Task, learn
@@ -94,16 +93,15 @@ def tune_prior(
 
     rows = problem._replace(prior_mean=None)
     if table is None:
-        compressed = run_problem(reduction.reduce, rows, options, traced=True)
+        compressed = run_problem(row_model.compressed, rows, options)
     else:
-        compressed = grouping.reduce(rows, options, table)._replace(constant=None)
-        compressed = run_problem(reduction.at_unit_variance, compressed, options, traced=True)
+        compressed = table.compressed(rows, options)._replace(constant=None)
+        compressed = run_problem(_at_unit_variance, compressed, options)
 
     learn_scale = noise is None or (isinstance(noise, AR) and noise.var is None)
-    eps = float(np.finfo(options.dtype if problem.exact is None else float).eps)
+    eps = float(np.finfo(options.dtype).eps)
     given_means = 0 if pooled and prior_mean is None else q
     model = Model(q, given_means, method == "reml" or not pooled, learn_scale, eps)
-    options = options._replace(omit_nan=False)
     plan = _Plan(Task(family, model, pooled, check_count("max_steps", max_steps)), order, options)
     operands = compressed._replace(prior_mean=problem.prior_mean), init
     ndims = batch_ndims(operands[0]), 0
@@ -121,6 +119,17 @@ def tune_prior(
     if isinstance(status, np.ndarray) or (is_jax(status) and _is_readable(status)):
         warn(_complaints(tuned, np.asarray(status)))
     return tuned
+
+
+def _at_unit_variance(problem: Problem, options: Options) -> Problem:
+    return row_model.at_unit_variance(problem, problem.noise and problem.noise.var)
+
+
+def _as_matrix(covariance: Covariance, p: int, dtype: np.dtype) -> Array:
+    """Differentiably. NaN unless it is a proper covariance."""
+    identity = jnp.eye(p, dtype=dtype)
+    matrix, status = in_precision(covariance, dtype)._between(identity)
+    return or_nan(matrix, status == Status.OK.value)
 
 
 def _is_readable(array: Any) -> bool:
@@ -204,13 +213,12 @@ def _tune(problem: Problem, init: Any, plan: _Plan, axes: Any = ()) -> tuple[dic
 
 
 def _in_double(problem: Problem, init: Any, plan: _Plan) -> tuple[dict[str, Any], Array]:
-    problem = restored(problem)
     task, order, (rows, p) = plan.task, np.array(plan.order), problem.X.shape[-2:]
-    q, census, batch = task.model.varying, problem.census, batch_of(problem)
+    q, tally, batch = task.model.varying, problem.tally, batch_of(problem)
     given = jnp.zeros((1,) * len(batch) + (p,), problem.X.dtype)
     if problem.prior_mean is not None:
         given = jnp.where(np.isin(np.arange(p), order[:q]), problem.prior_mean, given)
-    status = jnp.maximum(census.status, flag(census.nobs == 0, Status.NO_DATA))
+    status = jnp.maximum(tally.status, flag(tally.nobs == 0, Status.NO_DATA))
     status = jnp.maximum(
         status,
         flag(~jnp.isfinite(problem.y).all(-1) | ~jnp.isfinite(given).all(-1), Status.NONFINITE),
@@ -223,7 +231,7 @@ def _in_double(problem: Problem, init: Any, plan: _Plan) -> tuple[dict[str, Any]
 
     X, y = problem.X[..., order], each(problem.y - matvec(problem.X, finite(given)), rows)
     X = X.reshape(1, rows, p) if task.pooled and X.size == rows * p else each(X, rows, p)
-    data = Data(X, y, each(jnp.ones(batch)), each(census.nobs).astype(float), each(census.logdet))
+    data = Data(X, y, each(jnp.ones(batch)), each(tally.nobs).astype(float), each(tally.logdet))
 
     constants: Any = ()
     if not isinstance(user := task.family, str):
@@ -232,7 +240,7 @@ def _in_double(problem: Problem, init: Any, plan: _Plan) -> tuple[dict[str, Any]
             covariance = check_covariance("prior(init)", user(params), q, "varying column")
             if covariance is None:
                 raise TypeError("prior(init) must return a covariance, but it returned None.")
-            result = as_matrix(covariance, q, X.dtype)
+            result = _as_matrix(covariance, q, X.dtype)
             if result.ndim != 2:
                 raise ValueError(
                     f"prior(init) must have no batch axes, but it has {result.shape[:-2]}."

@@ -41,7 +41,7 @@ def test_rows_to_a_posterior(rng, x64):
 
         columns, halves = jnp.concatenate([X, y[..., None]], -1).T, [zeros(3, 3), zeros(3, 3)]
         for T, rows in zip(halves, jnp.split(columns, 2, axis=1), strict=True):
-            algebra.absorb(T, block := Entries(rows, is_block=True), 0)
+            algebra.absorb(T, block := Entries(rows, is_block=True), 0, True)
         algebra.merge(T := halves[0], halves[1], 0, block)
         P, z, F = zeros(3, 3), zeros(1, 2), zeros(2, 2)
         algebra.add_prior(T, responses(T), Entries(L), Entries([[0.0] * 2]), False, P, zeros(1, 3))

@@ -22,7 +22,7 @@ def test_many_narrow_problems_at_any_rank_and_range(rng, dtype, size):
     scales = (size ** rng.integers(-1, 2, (32, 1, 4))).astype(w.dtype)
     given = np.where(w[..., None] > 0, A * scales, np.nan)
     given[6, 0, 0], w[7, 1] = np.inf, -1
-    X, y, _, _, _, status, *_ = jax.jit(compress)(Rows(given[..., :3], given[..., 3], w))
+    X, y, _, _, status, _ = jax.jit(compress)(Rows(given[..., :3], given[..., 3], w))
     assert status.tolist() == [0] * 6 + [Status.NONFINITE, Status.INVALID_COVARIANCE] + [0] * 24
     for i in np.flatnonzero(status == 0):
         T, rows = np.column_stack([X[i], y[i]]) / scales[i], np.sqrt(w[i, :, None]) * A[i]
@@ -30,6 +30,18 @@ def test_many_narrow_problems_at_any_rank_and_range(rng, dtype, size):
         # A Gram matrix hides the small singular values.
         values = np.linalg.svdvals(rows.astype(complex))
         assert_close(np.linalg.svdvals(T.astype(complex)), values, 20 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("axes", "size"), [((0, None), 3), ((None, 0), 3), ((None, 0), 1)])
+@pytest.mark.parametrize("shared", [False, True])
+def test_vmap_batches_a_triangle_and_its_derivative_alike(rng, axes, size, shared):
+    shapes = [(1, 9, 2), (5, 9)]
+    arrays = [normal(rng, *[size] * (axis == 0), *s) for s, axis in zip(shapes, axes, strict=True)]
+    mapped = jax.vmap(jax.jit(lambda X, y: compress(Rows(X, y), shared=shared)), axes)
+    for function in mapped, lambda *a: jax.jvp(mapped, a, a)[0]:
+        triangle = jax.eval_shape(function, *arrays)
+        assert triangle.nobs.shape == triangle.R.shape[:2] == (size, 1 if shared else 5)
+    jax.jit(lambda *a: jax.jvp(mapped, a, a)).lower(*arrays)
 
 
 @pytest.mark.parametrize("n", [1, 1025])

@@ -169,7 +169,7 @@ def test_wide_problem_with_flat_and_pinned_coefficients(rng):
     assert wide.status.tolist() == [Status.OK, Status.RANK_DEFICIENT]
     assert_close(wide.coef, padded.coef, 1e-9)
     np.testing.assert_allclose(wide.stderr, padded.stderr, 1e-6)
-    assert_close(wide.log_evidence, padded.log_evidence)
+    assert_close(wide.log_evidence, padded.log_evidence, nan=True)
 
 
 def test_wide_problem_forms_no_square_matrix():

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,16 @@ import pytest
 
 import jaxest
 from jaxest import Status
-from tests.references import assert_close, assert_matches, failures_expected, line, normal
+from tests.references import (
+    assert_close,
+    assert_derivatives,
+    assert_matches,
+    failures_expected,
+    like_plain_wls,
+    line,
+    normal,
+    plain_wls,
+)
 
 
 def test_gapminder(reference_data):
@@ -91,26 +102,69 @@ def test_uneven_groups_are_masked_fits(rng):
         assert_matches(
             jaxest.lmmse(X, y, groups=groups, num_groups=7, **prior),
             members(expected, "log_evidence"),
+            nan=True,
         )
         robust = jaxest.wls(X, y, weights=w, groups=groups, num_groups=7, robust="HC1")
         assert_matches(
-            robust, members(jaxest.wls(X, y, weights=w, where=where, robust="HC1"), "r2")
+            robust, members(jaxest.wls(X, y, weights=w, where=where, robust="HC1"), "r2"), nan=True
         )
 
 
-def test_traced_groups_under_grad(rng):
-    X, y, w, groups, where = uneven_table(rng)
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("traced", [False, True])
+def test_derivatives_beside_groups_that_fail(rng, traced):
+    groups = rng.permutation(np.repeat(np.arange(6), [60, 5, 9, 1, 0, 4]))
+    X, y, w = line(normal(rng, 79)), normal(rng, 79), rng.uniform(1, 2, 79)
+    y[np.flatnonzero(groups == 5)[-1]] = np.nan
+    kept = slice(None if traced else -1)  # r² has no second derivative in the intercept's column
 
-    def gradient(**arguments):
-        def loss(w, arguments):
-            fit = jaxest.wls(
-                X, y, weights=w, **arguments, num_groups=7 if "groups" in arguments else None
-            )
-            return jnp.where(fit.ok[:, None], fit.coef + fit.stderr, 0).sum()
+    def ours(X, y, w):
+        labels = jnp.where(w > 0, groups, 0) if traced else groups
+        return like_plain_wls(jaxest.wls(X, y, weights=w, groups=labels, num_groups=6))[:3, kept]
 
-        return jax.jit(jax.grad(loss))(w, arguments)
+    def reference(*arrays):
+        return np.array([plain_wls(*(a[groups == k] for a in arrays)) for k in range(3)])[:, kept]
 
-    assert_close(gradient(groups=groups), gradient(where=where), 1e-4)
+    assert_derivatives(ours, reference, (X, y, w), rng, second=not traced)
+
+
+@pytest.mark.parametrize("robust", [None, "HC0"])
+def test_a_label_without_a_group(robust):
+    X, y, groups = np.ones((6, 1)), np.arange(6.0), np.array([0, 2, 0, -1, 1, 1])
+
+    def fit(groups, where):
+        return jaxest.lse(X, y, groups=groups, num_groups=2, where=where, robust=robust)
+
+    compiled, padding = jax.jit(fit), (groups < 0) | (groups > 1)
+    for where in groups < 2, groups >= 0:
+        assert (compiled(groups, where).status == Status.INVALID_LABEL).all()
+        with pytest.raises(ValueError, match="0 to 1.*where="):
+            fit(groups, where)
+    for each in fit, compiled:
+        assert_close(each(groups, ~padding).coef[:, 0], [1, 4.5], 1e-6)
+        assert_close(
+            each(groups, ~padding).stderr[:, 0],
+            np.array([1, 0.5]) / (2**0.5 if robust else 1),
+            1e-6,
+        )
+
+
+def test_rows_do_not_each_copy_their_group(rng):
+    X, y, groups = normal(rng, 40_000, 30), normal(rng, 40_000), rng.integers(0, 50, 40_000)
+
+    def variances(X):
+        fit = jaxest.lse(X, y, groups=groups, robust="HC0")
+        return fit.predict_var(X, groups=groups)
+
+    tracemalloc.start()
+    result, peak = variances(X), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * X.nbytes
+    own, inverse = X[groups == 7], np.linalg.pinv(X[groups == 7])
+    residuals = y[groups == 7] - own @ inverse @ y[groups == 7]
+    assert_close(result[groups == 7], ((own @ inverse * residuals) ** 2).sum(1))
+    plan = jax.jit(variances).lower(X).compile().memory_analysis()
+    assert plan.temp_size_in_bytes < 4 * X.nbytes
 
 
 def test_memory_follows_the_rows_not_the_largest_group():

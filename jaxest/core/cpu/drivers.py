@@ -11,6 +11,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxest.core.arrays import namespace
@@ -18,7 +19,7 @@ from jaxest.core.cpu import fit
 from jaxest.core.cpu.job import INPUT, OUTPUT, STREAMED, Job
 from jaxest.core.cpu.launch import launch
 from jaxest.core.cpu.planning import Axis, Grid, Layout, Operand, Part, batch_axes, plan
-from jaxest.core.cpu.rows import RUN, field_values
+from jaxest.core.cpu.rows import RUN, field_values, row_shape
 from jaxest.core.cpu.target import block_rows, lane_count
 from jaxest.core.route import cores
 from jaxest.core.types import PER_DESIGN, Prior, Rows, Triangle, member_type
@@ -27,7 +28,7 @@ WIDEST = 256  # columns. Past that, the working matrices outgrow the cache and L
 RESPONSES = 32  # that a lane takes at a time
 COUNTABLE = 1 << 24  # rows that a lane can count in single precision
 SPLIT_CYCLES = 200_000  # what the further calls cost when rows are split
-ROWS = ("X", "y", "weights", "mask", "constant")
+ROWS = ("X", "y", "weights", "mask", "ones", "index")
 Members = dict[str, Any]
 
 
@@ -50,7 +51,8 @@ def suit(rows: Rows) -> bool:
 
 def triangle(rows: Rows, wanted: tuple[str, ...]) -> Members:
     return _run(
-        sources_of(rows, {}), Request(rows.dtype, rows.reading.omit_nan, False, wanted, cores())
+        sources_of(rows, {}),
+        Request(rows.dtype, rows.reading.omit_nan, rows.reading.with_ones, wanted, cores()),
     )
 
 
@@ -66,7 +68,16 @@ def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...]) -> Members:
 
 def sources_of(rows: Rows, others: dict[str, Any]) -> dict[str, Source]:
     """The kernel reads booleans and single precision as they are, and at any strides."""
-    arrays = {name: getattr(rows, name) for name in ROWS} | {"given_status": rows.status} | others
+    arrays = (
+        dict(
+            zip(
+                (*ROWS, "given_status"),
+                (*rows[:4], rows.constant, rows.index, rows.status),
+                strict=True,
+            )
+        )
+        | others
+    )
     dtype, axis, sources = rows.dtype, rows.reading.axis, {}
     for name, array in arrays.items():
         if array is None:
@@ -115,34 +126,34 @@ def _by_runs(sources: dict[str, Source], request: Request, runs: int) -> Members
         parts = {k: Source(a, cut(layout)) for k, (a, layout) in sources.items() if k in ROWS}
         return Triangle(**_run(parts, request._replace(wanted=wanted), may_split=False))
 
-    wanted, (length, rest) = Triangle._fields, divmod(n, runs)
+    wanted, (length, rest) = (
+        Triangle._fields[: None if request.has_constant else -1],
+        divmod(n, runs),
+    )
     parts = triangles(0, runs, length)
     if rest:
-        pairs = zip(parts, triangles(n - rest, 1, rest), strict=True)
-        parts = Triangle._make(xp.concatenate(pair, ndim) for pair in pairs)
-
-    R, y = (a.reshape(*a.shape[:ndim], -1, *a.shape[ndim + 2 :]) for a in parts[:2])
-    nobs, status = parts.nobs.sum(-1, dtype=np.int32), parts.row_status.max(-1)
+        parts = jax.tree.map(
+            lambda *pair: xp.concatenate(pair, ndim), parts, triangles(n - rest, 1, rest)
+        )
+    stack, counted = parts.stacked(), parts.counted_in(parts)._asdict()
     if "given_status" in sources:
-        status = xp.maximum(status, sources["given_status"].array)
-    in_use = xp.broadcast_to((nobs > 0)[..., None], R.shape[:-1])
-    stack = Rows(
-        R[..., :p], y, None, in_use, None, status, R[..., p] if request.has_constant else None
+        stack = stack._replace(status=xp.maximum(stack.status, sources["given_status"].array))
+    stack = stack._replace(
+        mask=xp.broadcast_to((counted["nobs"] > 0)[..., None], stack.X.shape[:-1])
     )
     others = {k: v for k, v in sources.items() if k not in (*ROWS, "given_status")}
     members = _run(sources_of(stack, {}) | others, request._replace(omit_nan=False))
-    counted = {"nobs": nobs, "log_weights": parts.log_weights.sum(-1)}
-    return members | {
-        k: xp.broadcast_to(v, members[k].shape) for k, v in counted.items() if k in members
-    }
+    for name in {"nobs", "log_weights"} & set(members):
+        members[name] = xp.broadcast_to(counted[name], members[name].shape)
+    return members
 
 
 @functools.lru_cache(256)
 def _job(inputs: tuple[tuple[str, Layout], ...], request: Request, may_split: bool) -> Job | int:
     """The job or, where that is faster, the number of runs into which to split the rows."""
     layouts, dtype = dict(inputs), request.dtype
-    *own, n, p = layouts["X"].shape
-    ndim, m, L = len(own), p + request.has_constant, lane_count(dtype)
+    (n, p), indexed = row_shape(layouts), "index" in layouts
+    ndim, m, L = len(layouts["X"].shape) - 2, p + request.has_constant, lane_count(dtype)
 
     def batch_of(names: Any) -> tuple[int, ...]:
         return np.broadcast_shapes(*(layouts[name].shape[:ndim] for name in names))
@@ -151,17 +162,23 @@ def _job(inputs: tuple[tuple[str, Layout], ...], request: Request, may_split: bo
     responses = {"mean"} if request.omit_nan else {"mean", "y"}
     batch, designs = batch_of(layouts), batch_of(set(layouts) - responses)
     operands = {
-        name: Operand(layout, STREAMED if name in ROWS else INPUT, name in ("mean", "y"))
+        name: Operand(
+            layout,
+            STREAMED if name in ROWS else INPUT,
+            name in ("mean", "y"),
+            indexed and name in ROWS,
+        )
         for name, layout in inputs
     }
     for name in request.wanted:
-        shape, kind = member_type(name, m if name in Triangle._fields else p, dtype)
+        shape, kind = member_type(name, p, request.has_constant, dtype)
         layout = Layout.dense((designs if name in PER_DESIGN else batch) + shape, kind)
         operands[name] = Operand(layout, OUTPUT, name not in PER_DESIGN)
 
     axes = batch_axes(list(operands.values()), batch)
     shares = [
         not request.omit_nan
+        and not indexed
         and not any(
             s for s, a in zip(axis.steps, operands.values(), strict=True) if not a.by_response
         )
@@ -170,7 +187,7 @@ def _job(inputs: tuple[tuple[str, Layout], ...], request: Request, may_split: bo
     grid, duration = _cheapest(axes, shares, n, m, L, request.cores)
     runs = L * max(-(-2 * request.cores // max(1, math.prod(batch))), -(-n // (L * COUNTABLE)))
     runs = min(runs, n // (4 * m + 64) // L * L)
-    if may_split and runs and math.prod(batch):
+    if may_split and not indexed and runs and math.prod(batch):
         split = _cheapest([Axis(runs, ()), *axes], [False, *shares], n // runs, m, L, request.cores)
         stacked = _cheapest(axes, shares, runs * (m + 1), m, L, request.cores)
         if n > COUNTABLE or split[1] + stacked[1] + SPLIT_CYCLES < duration:
@@ -214,7 +231,7 @@ def _cheapest(
 
 def _fields(layouts: dict[str, Layout], request: Request, grid: Grid) -> dict[str, Any]:
     """The integers of the main kernel's job, and the shapes of its matrices."""
-    (n, p), k, wanted = layouts["X"].shape[-2:], grid.responses, set(request.wanted)
+    (n, p), k, wanted = row_shape(layouts), grid.responses, set(request.wanted)
     m, height, L = p + request.has_constant, block_rows(request.dtype), lane_count(request.dtype)
     projects, width = grid.projects, m + k
     # The blocks of one column: with a row in each lane, and with a response in each.
@@ -244,7 +261,9 @@ def _fields(layouts: dict[str, Layout], request: Request, grid: Grid) -> dict[st
             "design_items": projects * grid.extents(L)[grid.lane_axis],
             "design": 0,
             "T": (m + 1, width),
-            "R": Part("T", 0, 0, (m + 1, m)),
+            "R": Part("T", 0, 0, (m + 1, p)),
+            "columns": Part("T", 0, 0, (m + 1, m)),
+            "constant": Part("T", 0, p, (1, m + 1), column_step=(1, 0)),
             "c": Part("T", 0, m, (m + 1, k)),
             "projection": Part("T", 0, m, (k, m + 1), (0, 1), (1, 0)),
             "root_diagonal": Part("root", 0, 0, (1, p), column_step=(1, 1)),

@@ -17,18 +17,19 @@ from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
 from jaxest.core.entries import epsilon, full, larger, unit
 from jaxest.core.route import cores
 
-CHOLESKY, DIVIDE, QR, SVD = range(4)
+CHOLESKY, DIVIDE, QR, SVD, ABSORPTION = range(5)
 # Each operation's number, and the matrices that its inputs go into and its results come from.
 OPERATIONS = {
     "cholesky": (CHOLESKY, ["A"], ["result"]),
     "divide": (DIVIDE, ["A", "square"], ["result"]),
     "qr": (QR, ["A"], ["result", "square"]),
+    "absorption": (ABSORPTION, ["A", "square"], ["changes"]),
     "svd": (SVD, ["A"], ["values", "square"]),
 }
 FIELDS = {
     "operation": Field.INTEGER,
     "Q": Field.BLOCK,
-    **fields(Field.NUMBERS, "matrix A result square sums"),
+    **fields(Field.NUMBERS, "matrix A result square sums changes work"),
     "values": Field.REALS,
 }
 
@@ -45,8 +46,10 @@ def factorise(shared: Any) -> None:
             algebra.divide(job.matrix, job.square, False)
         elif job.operation == QR:
             orthogonalise(job.Q, job.square, job.sums, False)
-        else:
+        elif job.operation == SVD:
             _singular_values(job)
+        else:
+            _absorption(job)
         store_outputs(job, -1)
 
 
@@ -64,13 +67,28 @@ def _singular_values(job: Any) -> None:
         values[j] = algebra.length(W, j, p) / unit(size)
 
 
+@subroutine
+def _absorption(job: Any) -> None:
+    T, changes, work, p = job.square, job.changes, job.work, job.square.shape[0]
+    algebra.set_diagonal(changes, 0.0)
+    for start in range(0, p, job.Q.shape[1]):
+        for i in range(p):
+            for j in range(p):
+                work[i, j] = T[i, j] + changes[i, j]
+        algebra.fill_block(job.Q, job.matrix, start, p - start, 0)
+        algebra.absorb(work, job.Q, 0, False)
+        for i in range(p):
+            for j in range(i, p):
+                changes[i, j] = changes[i, j] + work[i, j]
+
+
 KERNEL = Kernel(2, factorise, FIELDS)
 
 
-def suit(batch: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+def suit(name: str, batch: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     """Few large matrices are faster in LAPACK, and many large ones no slower."""
     n, p = shape
-    return p <= (32 if math.prod(batch) < 4 else 64) and 0 < n * p <= 1 << 15
+    return name in OPERATIONS and p <= (32 if math.prod(batch) < 4 else 64) and 0 < n * p <= 1 << 15
 
 
 def run(name: str, matrices: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -93,11 +111,11 @@ def _job(name: str, inputs: tuple[Layout, ...], outputs: tuple[Layout, ...], cor
     place = Part("Q", 0, 0, (n, p), (0, 1), (blocks, 0)) if blocks else Part("matrix", 0, 0, (n, p))
     values = {
         "operation": operation,
-        "Q": (p * blocks, height),
+        "Q": (p * max(blocks, operation == ABSORPTION), height),
         "matrix": (0 if blocks else n, p),
         "A": place,
         "result": place,
-        "square": (p, p),
+        **dict.fromkeys(["square", "changes", "work"], (p, p)),
         "sums": (2, p),
         "values": (1, p),
     }

@@ -14,7 +14,7 @@ from jaxest.core.cpu.worker import advance, join, load_inputs, seek, store_outpu
 FIELDS = {
     **fields(Field.INTEGER, "has_prior diagonal solves"),
     # A problem whose rank is in doubt takes these with it, and the tallies of its rows.
-    **fields(Field.NUMBERS, "T c R projection root root_diagonal mean centre"),
+    **fields(Field.NUMBERS, "T c columns R constant projection root root_diagonal mean centre"),
     **fields(Field.REALS, "flat sizes spread design_status"),
     **rows.FIELDS,
     # For `rows.reduce`, and for `projection.reduce`.

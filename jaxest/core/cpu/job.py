@@ -27,8 +27,8 @@ HEADER = (
     *("kernel", "api", "future"),  # for `ffi`
     *("workers", "words", "private_bytes", "copies"),  # a worker has `copies` private jobs
     *("items", "grain", "axes", "table"),  # a worker claims `grain` items at a time
-    *("streamed", "inputs", "arrays"),  # where those with each role end, among the arrays
-    *("shared", "item", "stop", "index"),  # a worker's place; the index is along the first axis
+    *("streamed", "inputs", "stored", "arrays"),  # where each role's arrays end
+    *("shared", "item", "stop", "along"),  # a worker's place, and that along the first axis
     *("lanes", "responses"),  # how many are left in the batch, counted from this item's first
 )
 VIEW = (

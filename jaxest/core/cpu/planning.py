@@ -63,6 +63,7 @@ class Operand(NamedTuple):
     layout: Layout
     role: int
     by_response: bool = False  # the matrix has a row per response, and the array one axis fewer
+    gathered: bool = False  # an index names its rows, so that each is a run of its own
 
 
 class Part(NamedTuple):
@@ -133,7 +134,7 @@ def plan(
     grid: Grid,
     cores: int,
 ) -> Job:
-    """`values` has each field's integer, shape or `Part`. Operands are in the order of roles."""
+    """`values` has each field's integer, shape or `Part`. Operands come by role, inputs first."""
     L, lanes, responses = lane_count(dtype), grid.lane_axis, grid.response_axis
     extents = grid.extents(L)
 
@@ -181,6 +182,7 @@ def plan(
         "axes": len(order),
         "streamed": sum(operand.role == STREAMED for operand in operands.values()),
         "inputs": sum(operand.role < OUTPUT for operand in operands.values()),
+        "stored": sum(operand.role != OUTPUT for operand in operands.values()),
         "arrays": len(operands),
         "table": kernel.words,
     }
@@ -233,7 +235,7 @@ def _places(
 def _view(
     operand: Operand, ndim: int, place: Place, grid: Grid, index: int, next_item: int, L: int
 ) -> dict[str, int]:
-    layout, role, by_response = operand
+    layout, role, by_response, gathered = operand
     streamed = role in (STREAMED, STREAMED_OUTPUT)
     core, lane = layout.steps[ndim:], grid.axes[grid.lane_axis].steps[index]
     # Along the matrix's two axes: its counts and gaps, and the array's steps.
@@ -248,12 +250,12 @@ def _view(
 
     # Runs are as long and as dense as possible, unless each response needs one of its own.
     adjoin = steps[0] == counts[1] * steps[1] and gaps[0] == counts[1] * gaps[1] and not per_row[1]
-    if not by_response and (counts[0] == 1 or adjoin):
+    if not by_response and not gathered and (counts[0] == 1 or adjoin):
         counts, per_row = [1, counts[0] * counts[1]], [0, per_row[0] * counts[1] + per_row[1]]
     by_column = (
         not by_response and counts[0] > 1 and (counts[1] == 1 or abs(steps[0]) < abs(steps[1]))
     )
-    outer, inner = (1, 0) if by_column else (0, 1)
+    outer, inner = (1, 0) if (per_row[1] if gathered else by_column) else (0, 1)
 
     size = layout.dtype.itemsize // place.parts
     row = core[0] if streamed else 0

@@ -68,7 +68,7 @@ def orthogonalise(Q: Block, R: Matrix, sums: Matrix, across_lanes: bool) -> None
 @subroutine
 def factor_design(job: Any) -> None:
     Q, A, height = job.Q, job.A, block_height(job)
-    columns = job.R.shape[1]
+    columns = job.columns.shape[1]
     blocks = Q.shape[0] // columns
     start_tallies(job)
     for j in range(columns):
@@ -78,7 +78,7 @@ def factor_design(job: Any) -> None:
         for j in range(columns):
             set_packed_rows(Q, j * blocks, start, A[j])
         set_packed_rows(job.roots, 0, start, job.weights[0])
-    orthogonalise(Q, job.R, job.sums, True)
+    orthogonalise(Q, job.columns, job.sums, True)
     job.Y[job.Y.shape[0] - 1] = 0.0
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxest.core.algebra import absorb, add_exactly, merge, negligible, rotate_in, set_diagonal
 from jaxest.core.cpu.compiler import subroutine
+from jaxest.core.cpu.gather import gather, load_positions
 from jaxest.core.cpu.job import ABSENT, Field, fields
 from jaxest.core.cpu.lanes import is_nan, peak, times_or_zero, total
 from jaxest.core.cpu.memory import block_height, column
@@ -27,10 +28,17 @@ FIELDS = {
     **fields(Field.INTEGER, "n omit_nan weighted has_constant"),
     "X": Field.NUMBERS,  # a block of its rows, as they are loaded
     "A": Field.BLOCK,
-    **fields(Field.NUMBERS, "y constant"),
-    **fields(Field.REAL_BLOCK, "weights mask"),
+    **fields(Field.NUMBERS, "y ones"),
+    **fields(Field.REAL_BLOCK, "weights mask index"),
+    "positions": Field.REALS,  # the block's row numbers in each lane, as integers
     "peaks": Field.REALS,  # the largest magnitude in each column so far
 }
+
+
+def row_shape(layouts: Mapping[str, Layout]) -> tuple[int, int]:
+    """n and p."""
+    n, p = layouts["X"].shape[-2:]
+    return layouts["index"].shape[-1] if "index" in layouts else n, p
 
 
 def field_values(
@@ -40,21 +48,23 @@ def field_values(
     has_constant: bool,
     responses: int,
 ) -> dict[str, Any]:
-    (n, p), height = layouts["X"].shape[-2:], block_rows(dtype)
+    (n, p), height = row_shape(layouts), block_rows(dtype)
     width = p + has_constant + responses
     return dict.fromkeys(["nobs", "given_status", "row_status"], (1, 1)) | {
         "log_sums": (2, 1),
         "log_weights": Part("log_sums", 0, 0, (1, 1)),
         "n": n,
         "omit_nan": omit_nan,
-        "weighted": omit_nan or "weights" in layouts or "mask" in layouts,
+        "weighted": omit_nan or not {"weights", "mask", "index"}.isdisjoint(layouts),
         "has_constant": has_constant,
         "X": (height, p),
         "A": (width, height),
         "y": Part("A", p + has_constant, 0, (responses, height)),
-        "constant": Part("A", p, 0, (1, height)),
+        "ones": Part("A", p, 0, (1, height)),
         "weights": (1, height),
         "mask": (1, height),
+        "index": (1, height),
+        "positions": (height, 1),
         "peaks": (1, width),
     }
 
@@ -67,15 +77,25 @@ def start_tallies(job: Any) -> None:
 
 
 @subroutine
+def _fetch(job: Any, view: Any, start: int, rows: int) -> None:
+    if job.views.index.element == ABSENT:
+        load(job, view, start, rows)
+    else:
+        gather(job, view, rows)
+
+
+@subroutine
 def load_block(job: Any, start: int) -> None:
     """Fill the block A with √w [X 1 y] from that row on, and add the rows to the tallies."""
     views, X, A, peaks = job.views, job.X, job.A, job.peaks
     rows, p, width = min(block_height(job), job.n - start), X.shape[1], A.shape[0]
-    load(job, views.X, start, rows)
+    if views.index.element != ABSENT:
+        load_positions(job, start, rows)
+    _fetch(job, views.X, start, rows)
     if views.y.element != ABSENT:
-        load(job, views.y, start, rows)
-    if views.constant.element != ABSENT:
-        load(job, views.constant, start, rows)
+        _fetch(job, views.y, start, rows)
+    if views.ones.element != ABSENT:
+        _fetch(job, views.ones, start, rows)
     elif job.has_constant:
         A[p] = 1.0
 
@@ -101,17 +121,19 @@ def weigh_block(job: Any, start: int, rows: int) -> None:
     views, X, A, W, peaks = job.views, job.X, job.A, job.weights, job.peaks
     p, width, has_weights = X.shape[1], A.shape[0], views.weights.element != ABSENT
     if has_weights:
-        load(job, views.weights, start, rows)
+        _fetch(job, views.weights, start, rows)
     else:
         W[0] = 1.0
     if views.mask.element != ABSENT:
-        load(job, views.mask, start, rows)
+        _fetch(job, views.mask, start, rows)
     for i in range(rows, block_height(job)):
         W[0, i] = 0.0
 
     w = W[0]
     if views.mask.element != ABSENT:
         w = where(job.mask[0] != 0.0, w, 0.0)
+    if views.index.element != ABSENT:
+        w = where(job.index[0] < 0.0, 0.0, w)
     if job.omit_nan:
         w = where(is_nan(w) | is_nan(A[width - 1]), 0.0, w)
         for j in range(p):
@@ -154,7 +176,7 @@ def reduce(job: Any) -> None:
                 load_block(job, start)
                 for j in range(width if scaled else 0):
                     A[j] = A[j] * scales[j]
-                absorb(T, A, 0)
+                absorb(T, A, 0, True)
             # The stack counts runs in binary: level l holds 2ˡ of them where bit l is set.
             level = 0
             while run >> level and (end == n or run >> level & 1):

@@ -17,7 +17,7 @@ LOADED = {BYTE: ir.IntType(8), FLOAT32: ir.FloatType()}  # beside the kernel's o
 STORED = {BYTE: ir.IntType(8), INT32: I32}
 
 
-def _vector(kinds: Any) -> Any:
+def vector_of(kinds: Any) -> Any:
     """The SIMD type of the view or job that is a function's first argument."""
     return Lanes(kinds[0].number).vector
 
@@ -26,7 +26,7 @@ def _shaped(element: Any, like: Any) -> Any:
     return ir.VectorType(element, like.count) if isinstance(like, ir.VectorType) else element
 
 
-def _by_element(
+def by_element(
     builder: Builder, code: Value, elements: dict[int, Any], like: Any, emit: Callable[[Any], Any]
 ) -> list[Value]:
     """Branch on an array's element type, and emit code for each. `like` has the kernel's own."""
@@ -49,31 +49,31 @@ def _by_element(
     return joined
 
 
-def _read(builder: Builder, address: Value, kind: Any) -> Value:
+def read(builder: Builder, address: Value, kind: Any) -> Value:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
-def _write(builder: Builder, address: Value, value: Value) -> None:
+def write(builder: Builder, address: Value, value: Value) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-def _converted(builder: Builder, value: Value, like: Any) -> Value:
+def converted(builder: Builder, value: Value, like: Any) -> Value:
     is_byte = getattr(value.type, "element", value.type) == ir.IntType(8)
     return builder.uitofp(value, like) if is_byte else builder.fpext(value, like)
 
 
 def _fetch(builder: Builder, code: Value, addresses: list[Value], like: Any) -> list[Value]:
     def emit(kind: Any) -> list[Value]:
-        return [_converted(builder, _read(builder, address, kind), like) for address in addresses]
+        return [converted(builder, read(builder, address, kind), like) for address in addresses]
 
-    return _by_element(builder, code, LOADED, like, emit)
+    return by_element(builder, code, LOADED, like, emit)
 
 
 def _put(builder: Builder, code: Value, address: Value, value: Value) -> None:
     def emit(kind: Any) -> None:
-        _write(builder, address, value if kind == value.type else builder.fptosi(value, kind))
+        write(builder, address, value if kind == value.type else builder.fptosi(value, kind))
 
-    _by_element(builder, code, STORED, value.type, emit)
+    by_element(builder, code, STORED, value.type, emit)
 
 
 def _prefetch(builder: Builder, address: Value) -> None:
@@ -133,11 +133,11 @@ def _spaced(builder: Builder, first: Value, steps: list[Value], count: int) -> l
 def _load_tile(builder: Builder, kinds: Any, *args: Value) -> Any:
     """From L consecutive numbers of each of L problems, fill the first `count` of L slots."""
     _, code, address, lane, slot, to_odd, to_even, count = args
-    vector = _vector(kinds)
+    vector = vector_of(kinds)
     rows = _fetch(builder, code, _spaced(builder, address, [lane], vector.count), vector)
     after = builder.append_basic_block()
     for i, value in enumerate(_transposed(builder, rows)):
-        _write(builder, slot, value)
+        write(builder, slot, value)
         more = builder.append_basic_block()
         builder.cbranch(builder.icmp_signed(">", count, I64(i + 1)), more, after)
         builder.position_at_end(more)
@@ -148,60 +148,60 @@ def _load_tile(builder: Builder, kinds: Any, *args: Value) -> Any:
 
 @builtin(types.void)
 def _prefetch_tile(builder: Builder, kinds: Any, _: Value, address: Value, step: Value) -> Any:
-    for place in _spaced(builder, address, [step], _vector(kinds).count):
+    for place in _spaced(builder, address, [step], vector_of(kinds).count):
         _prefetch(builder, place)
 
 
 @builtin(types.void)
 def _store_tile(builder: Builder, kinds: Any, *args: Value) -> Any:
     _, address, lane, slot, to_odd, to_even = args
-    vector = _vector(kinds)
+    vector = vector_of(kinds)
     slots = _spaced(builder, slot, [to_odd, to_even], vector.count)
     targets = _spaced(builder, address, [lane], vector.count)
-    rows = [_read(builder, place, vector) for place in slots]
+    rows = [read(builder, place, vector) for place in slots]
     for target, value in zip(targets, _transposed(builder, rows), strict=True):
-        _write(builder, target, value)
+        write(builder, target, value)
 
 
 @builtin(types.void)
 def _load_vector(builder: Builder, kinds: Any, *args: Value) -> Any:
     _, code, address, ahead, slot = args
     _prefetch(builder, builder.add(address, ahead))
-    _write(builder, slot, *_fetch(builder, code, [address], _vector(kinds)))
+    write(builder, slot, *_fetch(builder, code, [address], vector_of(kinds)))
 
 
 @builtin(types.void)
 def _store_vector(builder: Builder, kinds: Any, _: Value, code: Value, *places: Value) -> Any:
-    _put(builder, code, places[0], _read(builder, places[1], _vector(kinds)))
+    _put(builder, code, places[0], read(builder, places[1], vector_of(kinds)))
 
 
 @builtin(types.void)
 def _load_everywhere(builder: Builder, kinds: Any, _: Value, code: Value, *places: Value) -> Any:
     def emit(kind: Any) -> None:
-        number = _converted(builder, _read(builder, places[0], kind), _vector(kinds).element)
-        _write(builder, places[1], splat(builder, _vector(kinds), number))
+        number = converted(builder, read(builder, places[0], kind), vector_of(kinds).element)
+        write(builder, places[1], splat(builder, vector_of(kinds), number))
 
-    _by_element(builder, code, LOADED, _vector(kinds).element, emit)
+    by_element(builder, code, LOADED, vector_of(kinds).element, emit)
 
 
 @builtin(types.void)
 def _scatter(
     builder: Builder, kinds: Any, _: Value, address: Value, lane: Value, slot: Value
 ) -> Any:
-    vector = _vector(kinds)
+    vector = vector_of(kinds)
     for i, target in enumerate(_spaced(builder, address, [lane], vector.count)):
         source = builder.add(slot, I64(i * VECTOR_BYTES // vector.count))
-        _write(builder, target, _read(builder, source, vector.element))
+        write(builder, target, read(builder, source, vector.element))
 
 
 @builtin(types.void)
 def load_number(builder: Builder, kinds: Any, _: Value, code: Value, *places: Value) -> Any:
-    _write(builder, places[1], *_fetch(builder, code, [places[0]], _vector(kinds).element))
+    write(builder, places[1], *_fetch(builder, code, [places[0]], vector_of(kinds).element))
 
 
 @builtin(types.void)
 def _store_number(builder: Builder, kinds: Any, _: Value, code: Value, *places: Value) -> Any:
-    _put(builder, code, places[0], _read(builder, places[1], _vector(kinds).element))
+    _put(builder, code, places[0], read(builder, places[1], vector_of(kinds).element))
 
 
 @subroutine

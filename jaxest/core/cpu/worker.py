@@ -33,7 +33,7 @@ def seek(job: Any, item: int) -> None:
         words[words[row]] = words[row + 1]
     for axis in range(axes):
         item, index = item // words[job.table + axis], item % words[job.table + axis]
-        job.index = index if axis == 0 else job.index
+        job.along = index if axis == 0 else job.along
         for row in table:
             words[words[row]] += index * words[row + 2 + axis]
 
@@ -43,11 +43,11 @@ def advance(job: Any) -> bool:
     """Go to this worker's next item, if any is left."""
     words = words_at(address_of(job))
     job.item += 1
-    job.index += 1
+    job.along += 1
     if job.item >= job.stop:
         job.item = atomic_add(record_at(job, job.shared).next_item, job.grain)
         job.stop = min(job.items, job.item + job.grain)
-    elif job.index < words[job.table]:  # one step along the first axis
+    elif job.along < words[job.table]:  # one step along the first axis
         for row in range(job.table + job.axes, job.words, job.axes + 2):
             words[words[row]] += words[row + 2]
         return True
@@ -69,5 +69,5 @@ def load_inputs(job: Any) -> None:
 
 @subroutine
 def store_outputs(job: Any, only: int) -> None:
-    for array in range(job.inputs, job.arrays):
+    for array in range(job.stored, job.arrays):
         store(job, record_at(job.any_view, _view_address(job, array)), 0, 0, only)

@@ -40,7 +40,10 @@ def _in_chunks(
     xp, batch = namespace(*rows), batch_shape((rows, prior), rows.y.ndim - 1)
 
     def whole(rows: Rows, prior: Prior | None) -> Members:
-        results, shapes = function(rows.masked(), prior), member_shapes(wanted, rows, prior)
+        results, shapes = (
+            function(rows.gathered().masked(), prior),
+            member_shapes(wanted, rows, prior),
+        )
         return {name: xp.broadcast_to(results[name], shapes[name].shape) for name in wanted}
 
     # Shared designs need little room beside their responses, and NumPy's batches come in chunks.

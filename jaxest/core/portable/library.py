@@ -79,3 +79,9 @@ def svd(A: Array) -> tuple[Array, Array, Array]:
         finite(A),
     )
     return U, values, conj(Vh.mT)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    return _for_each(
+        lambda a: tuple(np.linalg.eigh(a)), lambda a: tuple(jnp.linalg.eigh(a)), matrix
+    )  # type: ignore[no-any-return]

@@ -3,6 +3,7 @@
 import numpy as np
 from jax import Array
 
+from jaxest.core.algebra import negligible
 from jaxest.core.arrays import (
     abs2,
     branch,
@@ -10,6 +11,7 @@ from jaxest.core.arrays import (
     hermitian,
     identity_like,
     joined,
+    loop,
     namespace,
     pad_end,
     total,
@@ -85,11 +87,32 @@ def orthogonal_factors(A: Array) -> tuple[Array, Array]:
     return branch((loss < 0.25).all() & in_range.all(), again, by_reflections)
 
 
+def absorption(A: Array, T: Array) -> Array:
+    """`core.algebra.absorb`, for the changes alone and by whole rows."""
+    xp, size = namespace(A), A.shape[-1]
+    index, zeros = xp.arange(size), xp.zeros(np.broadcast_shapes(A.shape, T.shape), A.dtype)
+
+    def reflect(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (A, changes), row = state, xp.take(T, j, axis=-2)
+        a, old = xp.take(A, j, axis=-1), xp.take(row, j, axis=-1).real[..., None]
+        overlap, growth = (conj(a)[..., None] * A).sum(-2), abs2(a).sum(-1, keepdims=True)
+        new = xp.sqrt(old * old + growth)
+        scale = xp.where(new > negligible(new), 1 / (new * (old + new)), 0)
+        rise = growth * (new * scale)
+        change = xp.where(
+            index > j, (overlap - rise * row) * ((old + new) * scale), (index == j) * rise
+        )
+        A = A - a[..., None] * ((overlap + (old + new) * row) * scale)[..., None, :]
+        return A, xp.where(index[:, None] == j, change[..., None, :], changes)
+
+    return loop(xp.zeros((), int), size, reflect, (A + zeros, zeros))[1]
+
+
 def reduce(rows: Rows) -> Triangle:
     """A design that its responses share is factored once."""
     xp, dtype, w = namespace(*rows), rows.dtype, rows.weight()
     status = xp.zeros((1,) * (rows.y.ndim - 1), np.int8) if rows.status is None else rows.status
-    X, y = xp.asarray(rows.X, dtype), xp.asarray(rows.y, dtype)
+    X, y = rows.design(), xp.asarray(rows.y, dtype)
     if w is not None:
         status = xp.maximum(status, flag((w < 0).any(-1), Status.INVALID_COVARIANCE))
         root = xp.sqrt(w)
@@ -109,7 +132,9 @@ def reduce(rows: Rows) -> Triangle:
     missed = cross(Q, y[..., None], PROJECTED_ROWS)[..., 0]
     c, rest = c + missed, length(y - matvec(Q, missed))[..., None].astype(dtype)
     logs = rows.log_weights().sum(-1)
-    return Triangle(pad_end(R, -2, 1), joined([c, rest], -1), rows.nobs(), logs, status)
+    R, p = pad_end(R, -2, 1), rows.X.shape[-1]
+    ones = R[..., p] if rows.reading.with_ones else None
+    return Triangle(R[..., :p], joined([c, rest], -1), rows.nobs(), logs, status, ones)
 
 
 def spread(rows: Rows) -> tuple[Array, Array]:

@@ -12,11 +12,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.signal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxest import Status
-from jaxest.core import linalg
+from jaxest.core import autoregression, linalg
 from jaxest.core.compress import compress
 from jaxest.core.cpu import drivers, gradients, planning, target, threads
 from jaxest.core.row_products import Products, Residuals
@@ -169,7 +170,8 @@ def test_any_arguments_sharing_and_strides(dtype, seed, batch, n, p):
             assert abs(
                 at(solution.spread) - np.linalg.norm(deviations)
             ) <= tolerance * np.linalg.norm(b)
-        T, whole = np.column_stack([at(triangles.X), at(triangles.y)]), np.column_stack([A, b])
+        T = np.column_stack([at(triangles.R), at(triangles.projection)])
+        whole = np.column_stack([A, b])
         assert_close(T.conj().T @ T, whole.conj().T @ whole, 30 * np.finfo(dtype).eps)
 
 
@@ -190,6 +192,39 @@ def test_factorisations(rng, dtype, count, n, p):
     values, V = linalg.svd(guarded(rng, R))
     assert_close(np.sort(values), np.linalg.svdvals(R)[:, ::-1], tolerance)
     assert_close(V * values[:, None] ** 2 @ V.conj().mT, R.conj().mT @ R, tolerance)
+
+    T = R + linalg.absorption(guarded(rng, R), guarded(rng, M))
+    assert_close(T.conj().mT @ T, R.conj().mT @ R + M @ M, tolerance)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("batch", "count", "n"), [(1, 1, 3), (1, 37, 300), (19, 2, 17), (3, 8, 9)])
+def test_rows_by_index(rng, dtype, batch, count, n):
+    X, y = normal(rng, 1, 50, 2, dtype=dtype), normal(rng, batch, 50, dtype=dtype)
+    w, mask = rng.uniform(1, 2, (batch, 50)).astype("f4"), rng.random((1, 50)) < 0.9
+    index = np.where(rng.random((count, n)) < 0.2, -1, rng.choice([0, 49, *range(50)], (count, n)))
+    rows = Rows(*(guarded(rng, a) for a in (X, y, w, mask))).taken(guarded(rng, index.astype("i4")))
+    T = compress(rows, with_ones=True).square()
+    A = np.dstack([X.repeat(batch, 0), np.ones_like(y), y])[:, index]
+    gram = np.einsum(
+        "...n,...ni,...nj->...ij", (index >= 0) * (w * mask)[:, index].astype(float), A.conj(), A
+    )
+    assert_close(T.conj().mT @ T, gram, 30 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1::2])
+@pytest.mark.parametrize(("count", "n", "order"), [(1, 1, 1), (9, 16, 2), (35, 41, 3)])
+def test_the_filter_through_gaps(rng, dtype, count, n, order):
+    coefs, mask = normal(rng, count, order, dtype=dtype) / 8, rng.random((count, n)) < 0.8
+    A, ar = normal(rng, count, n, 3, dtype=dtype), autoregression.process(coefs)
+    whitened, logdet = autoregression.whiten(ar, guarded(rng, A), guarded(rng, mask))
+    for i, kept in enumerate(mask):
+        # The process from its impulse response, after a long run-in.
+        responses = scipy.signal.lfilter([1], [1, *-coefs[i]], np.eye(n + 200), axis=0)[200:][kept]
+        cov = responses @ responses.conj().T
+        assert_close(whitened[i, kept], np.linalg.solve(np.linalg.cholesky(cov), A[i, kept]))
+        assert not whitened[i, ~kept].any()
+        assert abs(logdet[i] - np.linalg.slogdet(cov)[1]) < 1e-10
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1::2])

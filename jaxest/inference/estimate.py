@@ -1,0 +1,52 @@
+"""The arrays behind a `Fit`."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxest.inference.uncertainty import Factored, Uncertainty
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class FromResiduals:
+    """In place of a scale: it is estimated as rss / dof."""
+
+
+class Estimate(NamedTuple):
+    """The error covariance is scale · variance · uncertainty, where None stands for 1."""
+
+    coef: Array
+    rss: Array
+    status: Array
+    uncertainty: Uncertainty
+    variance: Array | None
+    rounding: Array  # see `core.types.Solution`
+    nobs: Array
+    rank: Array
+    cond: Array
+    scale: Any = None
+    residual_norm: Any = None  # from least squares: the root of rss at unit variance
+    spread: Any = None  # likewise: the norm of y about its mean
+    log_evidence: Any = None  # from a posterior
+    sandwich: Factored | None = None  # the whole covariance, if the errors are robust
+    effective_nobs: Any = None  # what the rows count for, if older ones count less
+
+    def precise_members(self) -> tuple[str, ...]:
+        return "coef", "uncertainty", "sandwich"
+
+    @property
+    def scale_is_estimated(self) -> bool:
+        return isinstance(self.scale, FromResiduals)
+
+    @property
+    def errors(self) -> Uncertainty:
+        return self.uncertainty if self.sandwich is None else self.sandwich
+
+    @property
+    def dof(self) -> Array:
+        """In the precision of rss. It may be negative."""
+        rows = self.nobs if self.effective_nobs is None else self.effective_nobs
+        return rows.astype(self.rss.dtype) - self.rank.astype(self.rss.dtype)

@@ -72,8 +72,8 @@ def negligible(like: Entry) -> float:
 def absorb(T: Matrix, A: Block, first: int, keep: bool) -> None:
     """Add a block of rows to the triangle, by one Householder reflection per column.
 
-    The block's columns before `first` count as zero, and the others are overwritten. Without `keep`,
-    T is left with only its changes.
+    The block's columns before `first` count as zero, and the others are overwritten.
+    Without `keep`, T is left with only its changes.
     """
     size, width = T.shape[0] - 1, T.shape[1]
     for j in range(first, size):

@@ -77,6 +77,11 @@ def finite(a: Array) -> Array:
     return a if xp is np and is_finite.all() else xp.where(is_finite, a, 0)
 
 
+def below(a: Array, limit: Array, index: Array) -> Array:
+    """The 32-bit `index` where a < limit, and −1 elsewhere. NumPy's `where` is slower."""
+    return index | (limit - 1 - a) >> 31
+
+
 def all_finite(a: Array, axis: int | tuple[int, ...]) -> Array:
     """On the CPU, a sum of floats vectorises where a reduction of booleans does not."""
     return (constant(a) * 0).real.sum(axis) == 0

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.arrays import namespace, trailing
+from jaxest.core.arrays import below, namespace, trailing
 from jaxest.core.batches import in_pieces
 from jaxest.core.compress import compress
 from jaxest.core.route import CPU
@@ -89,10 +89,10 @@ def _replaced(whole: Any, index: Any, new: Array) -> Array:
 
 def _at_once(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Triangle:
     xp, (first, remaining) = namespace(order), places
-    offsets = xp.arange(length)
-    index = xp.where(
-        offsets < remaining[:, None], order.take(first[:, None] + offsets, mode="clip"), -1
-    )
+    offsets, first = xp.arange(length, dtype=np.int32), first.astype(np.int32)
+    remaining = remaining.astype(np.int32)
+    index = order.take(first[:, None] + offsets, mode="clip").astype(np.int32, copy=False)
+    index = below(offsets, remaining[:, None], index)
     return compress(rows.taken(index), with_ones)
 
 

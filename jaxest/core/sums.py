@@ -76,8 +76,9 @@ def length(x: Array) -> Array:
     # NumPy sums a long axis in pairs, but is slow to sum a short one.
     squares = abs2(x).sum(-1) if x.shape[-1] > 64 else np.einsum("...i,...i", conj(x), x).real
     size, info = np.asarray(np.sqrt(squares)), np.finfo(x.dtype)
-    if (outside := np.isinf(squares) | (squares < info.tiny / info.eps**2)).any():
-        size[outside] = np.hypot.reduce(abs(x[outside]), axis=-1, initial=0)
+    outside = np.isinf(squares) | (squares < info.tiny / info.eps**2)
+    if outside.any() and (values := x[outside]).any():
+        size[outside] = np.hypot.reduce(abs(values), axis=-1, initial=0)
     return size
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import joined, namespace
+from jaxest.core.arrays import below, joined, namespace
 from jaxest.core.compress import compress
 from jaxest.core.types import Rows
 
@@ -30,7 +30,7 @@ def window_rows(rows: Rows, start: Array, stop: Array, longest: int, height: int
     def items(first: Array, end: Array, most: int) -> Array:
         """The numbers of their rows, and −1 for the rest. NumPy is faster with the ranges last."""
         index = first * height + xp.arange(most * height, dtype=np.int32)[:, None]
-        return xp.where(index < end * height, index, -1)  # type: ignore[no-any-return]
+        return below(index, end * height, index)
 
     if longest * height <= 2 * (block - 1) * height + size:
         return rows.taken(items(start, stop, longest).T)

@@ -84,7 +84,13 @@ class Factored(Uncertainty):
     rank: Array
     zeros: Array | None
 
+    def _is_regular(self) -> bool:
+        """Known to have full rank throughout, which spares NumPy several passes."""
+        return namespace(self.rank) is np and bool((self.rank == self.factor.shape[-1]).all())
+
     def columns(self, null: bool) -> Array:
+        if not null and self._is_regular():
+            return finite(self.factor)
         xp = namespace(self.factor)
         beyond = xp.arange(self.factor.shape[-1]) >= self.rank[..., None, None]
         return xp.where(beyond == null, finite(self.factor), 0)
@@ -101,6 +107,8 @@ class Factored(Uncertainty):
         return inner(rows, left) if diagonal else matmul(left, hermitian(rows))
 
     def undetermined(self, rows: Array | None) -> Array:
+        if self._is_regular():
+            return np.zeros((self.factor if rows is None else rows).shape[-2], bool)  # type: ignore[return-value]
         return leaves_span(rows, self.columns(null=True))
 
     @property

@@ -70,13 +70,16 @@ def encode(groups: Any, count: int | None, rows: int, where: Any = None) -> tupl
     if np.ma.is_masked(groups):
         raise _missing_labels()
 
-    if array.dtype.kind in "iu" and rows and int(array.max()) - int(array.min()) < 4 * rows:
-        offsets = np.subtract(array, array.min(), dtype=np.intp, casting="unsafe")
-        present = np.bincount(offsets) > 0
-        codes = offsets if present.all() else (np.cumsum(present) - 1)[offsets]
-        return Labels(np.flatnonzero(present).astype(array.dtype) + array.min()), codes.astype(
-            np.int32
-        )
+    if (
+        array.dtype.kind in "iu"
+        and rows
+        and int(array.max()) - int(least := array.min()) < min(4 * rows, 2**31 - 1)
+    ):
+        offsets = np.subtract(array, least, dtype=np.int32, casting="unsafe")
+        present = np.zeros(offsets.max() + 1, bool)
+        present[offsets] = True
+        codes = offsets if present.all() else (np.cumsum(present, dtype=np.int32) - 1)[offsets]
+        return Labels(np.flatnonzero(present).astype(array.dtype) + least), codes
     if array.dtype.kind in "OUST":  # hashing, because sorting every string is slow
         first: dict[Any, int] = {}
         codes = np.fromiter(

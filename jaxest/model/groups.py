@@ -24,6 +24,8 @@ from jaxest.model import estimates
 from jaxest.model.rows import as_problem, whitened_rows
 from jaxest.status import Status, flag
 
+MOST_ROWS = 2_000_000_000  # so that 32 bits can number them
+
 
 @dataclass
 class Table:
@@ -58,6 +60,10 @@ def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Tabl
     total, p = problem.X.shape
     if total == 0:
         raise ValueError("With groups=, the table needs at least one row, but X has none.")
+    if total > MOST_ROWS:
+        raise ValueError(
+            f"A table takes at most {MOST_ROWS} rows, but X has {total}. Split it by group."
+        )
     count = None if num_groups is None else check_count("num_groups", num_groups)
     labels, codes = encode(groups, count, total, problem.where)
     count = len(labels.values)
@@ -71,7 +77,7 @@ def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Tabl
         segments = Segments(jnp.argsort(codes), jnp.bincount(codes, length=count + 1)[:-1])
         tiles, largest = total // length + count, total
     else:
-        segments = Segments(_stable_order(codes), np.bincount(codes, minlength=count)[:count])  # type: ignore[arg-type]
+        segments = _sorted(codes, count)
         tiles, largest = (
             int(np.maximum(1, -(-segments.sizes // length)).sum()),
             int(segments.sizes.max(initial=1)),
@@ -86,17 +92,15 @@ def row_part(problem: Problem) -> Problem:
     return problem._replace(noise=noise, prior=None, prior_mean=None, scale=None)
 
 
-def _stable_order(codes: np.ndarray) -> np.ndarray:
+def _sorted(codes: np.ndarray, count: int) -> Segments:
     """Sorting keys that hold the row number is several times as fast as a stable argsort."""
-    bits = len(codes).bit_length()
-    index = np.int32 if bits < 32 else np.int64
-    if (codes[:-1] <= codes[1:]).all():
-        return np.arange(len(codes), dtype=index)
-    keys = codes.astype(np.int64) << bits
-    keys |= np.arange(len(codes))
-    keys.sort()
-    keys &= (1 << bits) - 1
-    return keys.astype(index)
+    order, firsts = np.arange(len(codes), dtype=np.int32), np.arange(count + 1, dtype=codes.dtype)
+    if not (codes[:-1] <= codes[1:]).all():
+        codes, firsts = (np.left_shift(a, 32, dtype=np.int64) for a in (codes, firsts))
+        codes |= order
+        codes.sort()
+        order[:] = codes  # the low halves
+    return Segments(order, np.diff(codes.searchsorted(firsts)).astype(np.int32))  # type: ignore[arg-type]
 
 
 def stray_labels(rows: Rows, stray: Array) -> Array:

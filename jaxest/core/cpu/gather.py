@@ -7,96 +7,95 @@ from numba import types
 from numba.core import cgutils
 
 from jaxest.core.cpu.compiler import apart
-from jaxest.core.cpu.lanes import I32, Builder, Value, builtin, splat
+from jaxest.core.cpu.lanes import I32, Builder, Value, builtin
 from jaxest.core.cpu.memory import I64, address_of
 from jaxest.core.cpu.target import VECTOR_BYTES
-from jaxest.core.cpu.transfer import LOADED, by_element, converted, read, vector_of, write
+from jaxest.core.cpu.transfer import LOADED, by_element, converted, prefetch, read, vector_of, write
 
 
-def _lane_addresses(builder: Builder, count: int, first: Value, lane: Value, lanes: Value) -> Value:
-    """Lanes beyond the batch get the first's."""
-    words = ir.VectorType(I64, count)
-    numbers = words(list(range(count)))
-    inside = builder.icmp_signed("<", numbers, splat(builder, words, lanes))
-    offsets = builder.mul(builder.select(inside, numbers, words(None)), splat(builder, words, lane))
-    return builder.add(splat(builder, words, first), offsets)
+def _lanes(builder: Builder, count: int, first: Value, lane: Value, lanes: Value) -> list[Value]:
+    """The address of each lane's problem. Lanes beyond the batch get the first's."""
+    inside = (
+        builder.select(builder.icmp_signed("<", I64(i), lanes), I64(i), I64(0))
+        for i in range(count)
+    )
+    return [builder.add(first, builder.mul(i, lane)) for i in inside]
 
 
-def _gathered(builder: Builder, addresses: Value, kind: Any) -> Value:
+def _gathered(builder: Builder, addresses: list[Value], offset: Value, kind: Any) -> Value:
+    """By plain loads, which are faster than the processors' own gather instructions."""
     values = kind(ir.Undefined)
-    for i in range(kind.count):
-        number = read(builder, builder.extract_element(addresses, I32(i)), kind.element)
+    for i, address in enumerate(addresses):
+        number = read(builder, builder.add(address, offset), kind.element)
         values = builder.insert_element(values, number, I32(i))
     return values
 
 
 @builtin(types.void)
 def _load_position(builder: Builder, kinds: Any, *args: Value) -> Any:
-    _, first, lane, lanes, slot, position = args
+    _, first, lane, lanes, offset, slot, position = args
     vector = vector_of(kinds)
-    addresses = _lane_addresses(builder, vector.count, first, lane, lanes)
-    rows = _gathered(builder, addresses, ir.VectorType(I32, vector.count))
+    addresses = _lanes(builder, vector.count, first, lane, lanes)
+    rows = _gathered(builder, addresses, offset, ir.VectorType(I32, vector.count))
     write(builder, slot, builder.sitofp(rows, vector))
-    write(
-        builder,
-        position,
-        builder.select(builder.icmp_signed("<", rows, rows.type(None)), rows.type(None), rows),
-    )
+    zeros = rows.type(None)
+    write(builder, position, builder.select(builder.icmp_signed("<", rows, zeros), zeros, rows))
+
+
+def _rows(builder: Builder, count: int, *place: Value) -> list[Value]:
+    """The address of the row that each lane's position names."""
+    first, lane, lanes, row, position = place
+    numbers = (read(builder, builder.add(position, I64(4 * i)), I32) for i in range(count))
+    return [
+        builder.add(start, builder.mul(builder.zext(number, I64), row))
+        for start, number in zip(_lanes(builder, count, first, lane, lanes), numbers, strict=True)
+    ]
 
 
 @builtin(types.void)
-def _gather_vector(builder: Builder, kinds: Any, *args: Value) -> Any:
-    _, code, first, lane, lanes, row, position, slot = args
-    vector, words = vector_of(kinds), ir.VectorType(I64, vector_of(kinds).count)
-    rows = builder.zext(read(builder, position, ir.VectorType(I32, vector.count)), words)
-    addresses = _lane_addresses(builder, vector.count, first, lane, lanes)
-    addresses = builder.add(addresses, builder.mul(rows, splat(builder, words, row)))
+def _prefetch_row(builder: Builder, kinds: Any, _: Value, *place: Value) -> Any:
+    for address in _rows(builder, vector_of(kinds).count, *place):
+        prefetch(builder, address)
 
-    def emit(kind: Any) -> None:
-        pointers = builder.inttoptr(addresses, ir.VectorType(cgutils.voidptr_t, kind.count))
-        everywhere = ir.VectorType(ir.IntType(1), kind.count)([1] * kind.count)
-        operands = pointers, I32(1), everywhere, kind(ir.Undefined)
-        name = f"llvm.masked.gather.v{kind.count}{kind.element.intrinsic_name}.v{kind.count}p0"
-        signature = ir.FunctionType(kind, [operand.type for operand in operands])
-        values = builder.call(
-            cgutils.get_or_insert_function(builder.module, signature, name), operands
-        )
-        write(builder, slot, converted(builder, values, vector))
 
-    by_element(builder, code, LOADED, vector, emit)
+@builtin(types.void)
+def _gather_row(builder: Builder, kinds: Any, *args: Value) -> Any:
+    """`count` real numbers, which are `step` apart in the array and `gap` apart from `slot` on."""
+    (_, code, *place, slot, count, step, gap), vector = args, vector_of(kinds)
+    addresses = _rows(builder, vector.count, *place)
+    with cgutils.for_range(builder, count) as loop:
+
+        def emit(kind: Any) -> list[Value]:
+            offset = builder.mul(loop.index, step)
+            return [converted(builder, _gathered(builder, addresses, offset, kind), vector)]
+
+        (values,) = by_element(builder, code, LOADED, vector, emit)
+        write(builder, builder.add(slot, builder.mul(loop.index, gap)), values)
 
 
 @apart
 def load_positions(job: Any, start: int, rows: int) -> None:
     """The index goes into its matrix, and into `positions` with the first row in place of −1."""
-    view, here = job.views.index, address_of(job)
-    for i in range(rows):
-        slot, position = here + view.offset, here + job.views.positions.offset
-        address = view.address + (start + i) * view.row
-        _load_position(
-            view,
-            address,
-            view.lane,
-            job.lanes,
-            slot + i * VECTOR_BYTES,
-            position + i * VECTOR_BYTES,
-        )
+    view = job.views.index
+    slot, position = address_of(job) + view.offset, address_of(job) + job.views.positions.offset
+    for i in range(start, start + rows):
+        _load_position(view, view.address, view.lane, job.lanes, i * view.row, slot, position)
+        slot, position = slot + VECTOR_BYTES, position + VECTOR_BYTES
 
 
 @apart
 def gather(job: Any, view: Any, rows: int) -> None:
     positions = address_of(job) + job.views.positions.offset
-    for k in range(view.count):
-        first = view.address + (k >> view.odd) * view.step + (k & view.odd) * view.element_bytes
-        slot = (
-            address_of(job)
-            + view.offset
-            + (k >> view.odd) * view.gap
-            + (k & view.odd) * VECTOR_BYTES
+    for i in range(rows):  # many rows then wait for memory at once
+        _prefetch_row(
+            view, view.address, view.lane, job.lanes, view.row, positions + i * VECTOR_BYTES
         )
-        for i in range(rows):
-            position = positions + i * VECTOR_BYTES
-            _gather_vector(
+    for part in range(view.odd + 1):  # real, then imaginary
+        first, count = view.address + part * view.element_bytes, view.count >> view.odd
+        slot = address_of(job) + view.offset + part * VECTOR_BYTES
+        position = positions
+        for _ in range(rows):
+            _gather_row(
                 view,
                 view.element,
                 first,
@@ -104,5 +103,9 @@ def gather(job: Any, view: Any, rows: int) -> None:
                 job.lanes,
                 view.row,
                 position,
-                slot + i * view.leap,
+                slot,
+                count,
+                view.step,
+                view.gap,
             )
+            slot, position = slot + view.leap, position + VECTOR_BYTES

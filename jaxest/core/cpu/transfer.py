@@ -76,7 +76,7 @@ def _put(builder: Builder, code: Value, address: Value, value: Value) -> None:
     by_element(builder, code, STORED, value.type, emit)
 
 
-def _prefetch(builder: Builder, address: Value) -> None:
+def prefetch(builder: Builder, address: Value) -> None:
     """For reading, into the nearest cache. It never faults, so the address may be anywhere."""
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
@@ -149,7 +149,7 @@ def _load_tile(builder: Builder, kinds: Any, *args: Value) -> Any:
 @builtin(types.void)
 def _prefetch_tile(builder: Builder, kinds: Any, _: Value, address: Value, step: Value) -> Any:
     for place in _spaced(builder, address, [step], vector_of(kinds).count):
-        _prefetch(builder, place)
+        prefetch(builder, place)
 
 
 @builtin(types.void)
@@ -166,7 +166,7 @@ def _store_tile(builder: Builder, kinds: Any, *args: Value) -> Any:
 @builtin(types.void)
 def _load_vector(builder: Builder, kinds: Any, *args: Value) -> Any:
     _, code, address, ahead, slot = args
-    _prefetch(builder, builder.add(address, ahead))
+    prefetch(builder, builder.add(address, ahead))
     write(builder, slot, *_fetch(builder, code, [address], vector_of(kinds)))
 
 

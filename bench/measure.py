@@ -123,7 +123,11 @@ def first_call(contender: Contender, case: Case) -> tuple[Record, Callable[[], A
     case.expected = case.expected() if callable(case.expected) else case.expected
     error_size = relative_error(answer, case.expected) if contender.checked else 0.0
     record |= dict.fromkeys(["seconds", "first_seconds"], first / contender.share)
-    record |= {"error": error_size, "accurate": bool(error_size <= case.tolerance)}
+    record |= {
+        "compile_seconds": 0.0,
+        "error": error_size,
+        "accurate": bool(error_size <= case.tolerance),
+    }
     return record, None if self_timed else call
 
 

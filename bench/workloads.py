@@ -1,6 +1,7 @@
 """Suites for whole jobs, from the user's own input type, against the tools of each field."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,15 @@ d <- data.frame(y = columns[, 1], a = columns[, 2], b = columns[, 3], g = factor
 quick <- lmerControl(calc.derivs = FALSE)
 time <- system.time(m <- lmer(y ~ a + b + (a + b | g), d, REML = FALSE, control = quick))
 cat(sprintf("%.17g", c(deviance(m), time[["elapsed"]])))
+"""
+FIRST_CALL = """
+import time, jax, jaxest, numpy as np
+X = np.random.default_rng(0).standard_normal((1000, 50, 8), np.float32)
+y, coef = X.sum(2), lambda X, y: jaxest.lse(X, y).coef
+{before}
+start = time.perf_counter()
+result = np.asarray({call})
+print(time.perf_counter() - start, *result[0])
 """
 
 
@@ -79,7 +89,7 @@ def pooled(draw: Draw) -> Iterator[Case]:
     contenders = [ours(_deviance, X, y), peer("lme4", lambda: _lme4(X, y))]
     expected = functools.partial(_dense_deviance, X, y)  # later, so that the first call compiles
     yield Case(
-        f"{count}×20×3", count, contenders, expected, 1e-8, {"lme4": 200}, X.nbytes + y.nbytes
+        f"{count}×20×3", count, contenders, expected, 1e-8, {"lme4": 500}, X.nbytes + y.nbytes
     )
 
     X, y = _mixed(draw, count := draw.scaled(1_000_000))
@@ -114,7 +124,7 @@ def ridge(draw: Draw) -> Iterator[Case]:
         peer("BayesianRidge", lambda: loop, some / count),
     ]
     yield Case(
-        f"{count}×50×4", count, contenders, lambda: loop(tol=1e-10), 1e-3, {"BayesianRidge": 300}
+        f"{count}×50×4", count, contenders, lambda: loop(tol=1e-10), 1e-3, {"BayesianRidge": 500}
     )
 
 
@@ -145,11 +155,11 @@ def table(draw: Draw) -> Iterator[Case]:
     ]
     expected = [np.linalg.lstsq(X[rows], y[rows])[0] for rows in (groups == g for g in range(10))]
     size = X.nbytes + y.nbytes + groups.nbytes
-    yield Case(f"{len(X)} rows", count, contenders, expected, 1e-10, {"polars-ols": 30}, size)
+    yield Case(f"{len(X)} rows", count, contenders, expected, 1e-10, {"bincount": 1}, size)
 
 
 def rolling(draw: Draw) -> Iterator[Case]:
-    """A window of 100 rows with p = 3, and a window a hundred times as long."""
+    """A window of 100 rows with p = 3, one a hundred times as long, and a line in each window."""
     X = draw.normal((n := max(300, draw.scaled(1_000_000)), 3), float)
     y = X.sum(1) + draw.normal((n,), float)
     for window in 100, max(100, n // 100):
@@ -160,7 +170,21 @@ def rolling(draw: Draw) -> Iterator[Case]:
         expected = [
             np.linalg.lstsq(X[t : t + window], y[t : t + window])[0] for t in range(CHECKED)
         ]
-        yield Case(f"{n} rows, window {window}", n, contenders, expected, 1e-10, {"polars-ols": 2})
+        yield Case(f"{n} rows, window {window}", n, contenders, expected, 1e-10, {"polars-ols": 5})
+
+    def by_moments() -> Callable[[], Any]:
+        import pandas as pd
+
+        x, response = pd.Series(line[:, 1].copy()).rolling(100), pd.Series(y)
+        return lambda: (x.cov(response) / x.var()).to_numpy()[99:]
+
+    line = np.column_stack([np.ones(n), X[:, 0]])
+    contenders = [
+        ours(lambda: jaxest.rolling(line, y, window=100).coef[99:, 1]),
+        peer("pandas", by_moments),
+    ]
+    expected = [np.linalg.lstsq(line[t : t + 100], y[t : t + 100])[0][1] for t in range(CHECKED)]
+    yield Case(f"{n} rows, one regressor", n, contenders, expected, 1e-10, {"pandas": 0.5})
 
 
 def cube(draw: Draw) -> Iterator[Case]:
@@ -178,7 +202,7 @@ def cube(draw: Draw) -> Iterator[Case]:
     ]
     expected = reference(X, values[:, 0].T, np.isfinite(values[:, 0].T))
     yield Case(
-        f"60×{side}×{side}", side**2, contenders, expected, 1e-10, {"polyfit": 50}, values.nbytes
+        f"60×{side}×{side}", side**2, contenders, expected, 1e-10, {"polyfit": 100}, values.nbytes
     )
 
 
@@ -203,7 +227,7 @@ def tensor(draw: Draw) -> Iterator[Case]:
     y = np.log(signal[:CHECKED])
     expected = reference(X, y, np.exp(2 * reference(X, y) @ X.T))
     contenders = [ours(two_passes), peer("DIPY", dipy, 0.1)]
-    yield Case(f"{count}×65×7", count, contenders, expected, 1e-9, {"DIPY": 10}, signal.nbytes)
+    yield Case(f"{count}×65×7", count, contenders, expected, 1e-9, {"DIPY": 20}, signal.nbytes)
 
 
 def glm(draw: Draw) -> Iterator[Case]:
@@ -228,7 +252,7 @@ def glm(draw: Draw) -> Iterator[Case]:
 
     expected, size = reference(X, Y.T), Y.nbytes
     contenders = [ours(lambda: jaxest.lse(X, Y, axis=0)), peer("nilearn", lambda: nilearn("ols"))]
-    yield Case(f"{count}×200×12", count, contenders, expected, 1e-10, {"nilearn": 2}, size)
+    yield Case(f"{count}×200×12", count, contenders, expected, 1e-10, {"nilearn": 3}, size)
 
     def lag_one(Y: np.ndarray, coef: np.ndarray) -> np.ndarray:
         r = Y - X @ coef.T
@@ -249,7 +273,7 @@ def glm(draw: Draw) -> Iterator[Case]:
     )
     contenders = [ours(autoregressive), peer("nilearn AR(1)", lambda: nilearn("ar1"))]
     yield Case(
-        f"{count}×200×12, AR(1)", count, contenders, expected, 1e-10, {"nilearn AR(1)": 10}, size
+        f"{count}×200×12, AR(1)", count, contenders, expected, 1e-10, {"nilearn AR(1)": 5}, size
     )
 
 
@@ -332,4 +356,27 @@ def capped(draw: Draw) -> Iterator[Case]:
         )
 
 
-SUITES = (pooled, ridge, table, rolling, cube, tensor, glm, inference, capped)
+def first(draw: Draw) -> Iterator[Case]:
+    """The first call at a shape, each in a new process that has imported jaxest."""
+
+    def in_new_process(before: str, call: str, **environment: str) -> SelfTimed:
+        script = FIRST_CALL.format(before=before, call=call)
+        output = subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | environment
+        )
+        seconds, *coef = map(float, output.split())
+        return SelfTimed([coef], seconds)
+
+    loaded = "jax.jit(coef)(X[:9, :9, :2], y[:9, :9]).block_until_ready()"
+    with tempfile.TemporaryDirectory() as cache:
+        for label, before, call in [
+            ("NumPy, on this machine", "", "coef(X, y)"),
+            ("NumPy, in this process", "", "coef(X, y)"),
+            ("NumPy, at this shape", "coef(X[:9, :9, :2], y[:9, :9])", "coef(X, y)"),
+            ("jit, with the kernel loaded", loaded, "jax.jit(coef)(X, y)"),
+        ]:
+            timed = functools.partial(in_new_process, before, call, NUMBA_CACHE_DIR=cache)
+            yield Case(label, 1000, [ours(timed)], np.ones((1, 8)), 1e-5, {})
+
+
+SUITES = (first, pooled, ridge, table, rolling, cube, tensor, glm, inference, capped)

@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxest.core.arrays import joined, namespace
+from jaxest.core.arrays import namespace
+from jaxest.core.batches import per_problem
 from jaxest.core.compress import whitened
 from jaxest.core.types import Rows
-from jaxest.core.windows import window_rows
+from jaxest.core.windows import Series, chunked, unchunked, windows
 from jaxest.covariance import Covariance
 from jaxest.estimators import Scale, split_scale
 from jaxest.fit import Fit
@@ -26,7 +27,6 @@ from jaxest.model.noise import Whitened
 from jaxest.model.rows import whitened_rows
 from jaxest.status import Status, describe, flag, warn
 
-STRETCH = 1 << 20  # elements of the windows' rows that one piece of a long NumPy series forms
 NO_GROUP = -1
 
 
@@ -74,7 +74,7 @@ def rolling(
     static = options, min(window, n), min_nobs, estimate
 
     if table is None:
-        fit = _along_series(problem, np.zeros(n, np.int32), *static)
+        fit = _along_series(problem, None, *static)
     else:
         if any(jax.tree.leaves(batch_ndims(problem))):
             raise ValueError(
@@ -84,13 +84,10 @@ def rolling(
         xp = jnp if is_jax((problem, order)) else np
         codes = xp.asarray(table.codes)[order]
         codes = xp.where(codes == len(table.labels.values), NO_GROUP, codes)
-        fit = _along_series(
-            _at_rows(
-                problem, lambda x, _: x[order] if namespace(order) is np else jnp.asarray(x)[order]
-            ),
-            codes,
-            *static,
-        )
+        rows = grouping.row_part(problem)
+        rows = jax.tree.map(lambda x: namespace(x, order).asarray(x)[order], rows)
+        rows = rows._replace(noise=rows.noise or problem.noise, scale=problem.scale)
+        fit = _along_series(rows, codes, *static)
         back = xp.argsort(order)
         fit = jax.tree.map(lambda x: x[back], fit)
     if isinstance(fit.status, np.ndarray):
@@ -98,99 +95,56 @@ def rolling(
     return Fit(fit, -1)
 
 
-def _at_rows(problem: Problem, function: Any) -> Problem:
-    """With `function(array, row axis)` in place of each array that has an entry per row."""
-    rows = grouping.row_part(problem)
-    rows = jax.tree.map(function, rows, batch_ndims(rows))
-    return rows._replace(noise=rows.noise or problem.noise, scale=problem.scale)
-
-
-def _along_series(
-    problem: Problem, codes: Any, options: Options, window: int, *static: Any
-) -> Estimate:
-    """A long NumPy series goes in overlapping pieces, which bound the memory and fit the cache."""
+def _along_series(problem: Problem, codes: Any, *static: Any) -> Estimate:
     n, p = problem.X.shape[-2:]
-    length = min(n, max(8 * window, STRETCH // (2 * (p + 2) ** 2)))
-
-    def piece(start: int, length: int) -> Estimate:
-        part = (
-            problem
-            if length == n
-            else _at_rows(
-                problem, lambda x, axis: x[(slice(None),) * axis + (slice(start, start + length),)]
-            )
-        )
-        operands, work = (part, codes[start : start + length]), 4 * length * (p + 2) ** 2
-        return run(
-            _windows,
-            operands,
-            (batch_ndims(part), 0),
-            options,
-            window,
-            *static,
-            work=work,
-        )
-
-    if length == n or not isinstance(problem.y, np.ndarray) or is_jax((problem, codes)):
-        return piece(0, n)
-    whole, done = piece(0, length), length
-    axis = whole.status.ndim - 1
-
-    def extended(x: np.ndarray) -> np.ndarray:
-        result = np.empty((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype)
-        np.moveaxis(result, axis, 0)[:length] = np.moveaxis(x, axis, 0)
-        return result
-
-    whole = jax.tree.map(extended, whole)
-    while done < n:
-        start = min(done - window + 1, n - length)
-        for target, new in zip(*map(jax.tree.leaves, (whole, piece(start, length))), strict=True):
-            np.moveaxis(target, axis, 0)[done : start + length] = np.moveaxis(new, axis, 0)[
-                done - start :
-            ]
-        done = start + length
-    return whole
+    ndims = batch_ndims(problem), None if codes is None else 0
+    return run(_windows, (problem, codes), ndims, *static, work=4 * n * (p + 2))  # type: ignore[no-any-return]
 
 
 def _windows(
-    problem: Problem, codes: Array, options: Options, window: int, min_nobs: int, estimate: bool
+    problem: Problem,
+    codes: Array | None,
+    options: Options,
+    window: int,
+    min_nobs: int,
+    estimate_scale: bool,
 ) -> Estimate:
     """`codes` gives the group of each row. Those of one group are neighbours."""
     rows, variance, *_ = whitened_rows(problem, options)
-    xp, codes, w = namespace(rows.X), codes.ravel(), rows.weight()
-    ones = xp.ones((1,) * (rows.y.ndim - 1) + (len(codes), 1), rows.dtype)
-    A, _, status = whitened(joined([rows.X, ones, rows.y[..., None]], -1), rows)
+    xp, ndim, n = namespace(rows.X), rows.y.ndim - 1, rows.y.shape[-1]
+    X, root, X_faults = whitened(rows.X, rows)
+    y, _, y_faults = whitened(rows.y[..., None].astype(rows.dtype, copy=False), rows)
+    root = xp.ones((1,) * ndim + (n,), rows.dtype) if root is None else root.astype(rows.dtype)
+    series = Series(X, y, root[..., None], None if codes is None else codes[..., None])
+    nobs, status = _tally(rows, xp.maximum(X_faults, y_faults), codes, window, min_nobs)
 
-    index = xp.arange(len(codes), dtype=np.int32)
-    group_start = xp.maximum.accumulate(xp.where(codes != xp.roll(codes, 1), index, 0))
-    first = xp.maximum(index - (window - 1), group_start)
+    short = windows(series, window).rows()._replace(status=chunked(status))
+    variance, scale = (None if a is None else a[..., None, None] for a in (variance, problem.scale))
+    fit = estimates.of_rows(Whitened(short, variance, nobs=chunked(nobs)), scale, estimate_scale)
+    return jax.tree.map(lambda a: unchunked(a, ndim, n), per_problem(fit, ndim + 2))  # type: ignore[no-any-return]
+
+
+def _tally(
+    rows: Rows, faults: Array, codes: Array | None, window: int, min_nobs: int
+) -> tuple[Array, Array]:
+    """Each window's number of rows in use, and the status that its rows give it."""
+    xp, w = namespace(rows.X), rows.weight()
+    stop = xp.arange(1, rows.y.shape[-1] + 1, dtype=np.int32)
+    start = xp.maximum(stop - window, 0)
+    if codes is not None:
+        group_starts = xp.where(codes != xp.roll(codes, 1), stop - 1, 0).ravel()
+        start = xp.maximum(start, xp.maximum.accumulate(group_starts))
 
     def count(marked: Array) -> Array:
-        """In each window."""
         totals = xp.cumsum(marked, axis=-1, dtype=np.int32)
-        return totals - (totals - marked).take(first, -1)
+        return totals - (totals - marked).take(start, -1)
 
-    nobs = (index - first + 1).reshape(ones.shape[:-1]) if w is None else count(w != 0)
-    if xp is not np or status.any():
-        faults = Status.NONFINITE, Status.INVALID_COVARIANCE
-        status = xp.maximum(*(flag(count(status == fault.value) > 0, fault) for fault in faults))
-    status = xp.where(nobs < min_nobs, np.int8(Status.NO_DATA.value), status)
-    if xp is not np:
+    nobs = (stop - start).reshape((1,) * (rows.y.ndim - 1) + (-1,)) if w is None else count(w != 0)
+    status = flag(nobs < min_nobs, Status.NO_DATA)
+    if xp is not np or faults.any():
+        for fault in Status.NONFINITE, Status.INVALID_COVARIANCE:
+            found = (count(faults == fault.value) > 0) & (nobs >= min_nobs)
+            status = xp.maximum(status, flag(found, fault))
+    if codes is not None and xp is not np:
         status = xp.maximum(status, grouping.stray_labels(rows, codes == NO_GROUP))
-
-    windows = window_rows(
-        Rows(A[..., :-2], A[..., -1], constant=A[..., -2]), first, index + 1, window
-    )
-    variance, scale = (None if a is None else a[..., None] for a in (variance, problem.scale))
-    fit = estimates.of_rows(
-        Whitened(windows._replace(status=status), variance, nobs=nobs), scale, estimate
-    )
-    batch = fit.status.shape
-    return jax.tree.map(
-        lambda x: (
-            x
-            if x.shape[: len(batch)] == batch
-            else xp.broadcast_to(x, batch + x.shape[len(batch) :])
-        ),
-        fit,
-    )
+    return nobs, status

@@ -1,5 +1,3 @@
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,8 +16,7 @@ from tests.references import (
 )
 
 
-def test_against_statsmodels(rng, monkeypatch):
-    monkeypatch.setattr(sys.modules["jaxest.rolling"], "STRETCH", 1)  # several pieces
+def test_against_statsmodels(rng):
     X, y = line(normal(rng, 250)), normal(rng, 250)
     y[rng.random(250) < 0.2] = np.nan
     fit = jaxest.rolling(X, y, window=10, min_nobs=7, nan_policy="omit")
@@ -39,7 +36,7 @@ def test_a_row_that_has_left_leaves_no_trace():
     assert_close(fit.coef[1, 50:], fit.coef[0, 50:])
 
 
-@pytest.mark.parametrize(("window", "dtype"), [(5, np.complex128), (150, np.float64)])
+@pytest.mark.parametrize(("window", "dtype"), [(5, "c16"), (50, "f8"), (250, "f8")])
 def test_groups_and_weights_against_a_loop(rng, window, dtype):
     X, y, w = (
         normal(rng, 700, 2, dtype=dtype),
@@ -56,11 +53,22 @@ def test_groups_and_weights_against_a_loop(rng, window, dtype):
         assert fit.nobs[t] == len(rows)
 
 
+@pytest.mark.parametrize("window", [300, 600, 1100, 1500, 20_000])
+def test_blocks_of_blocks_within_groups(rng, window):
+    groups = np.repeat([0, 1, 2, 3], [25_013, 3, 700, 5000])
+    X, y = line(normal(rng, len(groups))), normal(rng, len(groups))
+    fit = jaxest.rolling(X, y, window=window, min_nobs=3, groups=groups)
+    for t in [*range(25_005, 25_060), *range(25_700, 25_750), *rng.integers(len(y), size=50)]:
+        rows = np.flatnonzero(groups[: t + 1] == groups[t])[-window:]
+        if len(rows) >= 3:
+            assert_close(fit.coef[t], np.linalg.lstsq(X[rows], y[rows])[0])
+
+
 @pytest.mark.parametrize("xp", [np, jnp])
 def test_a_window_of_any_length(rng, xp):
-    """Blocks of blocks come in one after another as the window grows."""
+    """A common triangle comes in as the window grows, and then blocks."""
     X, y = line(normal(rng, 700, dtype="f4")), normal(rng, 2, 700, dtype="f4")
-    for window in [*range(3, 90), 233, 699, 700, 900] if xp is np else [70]:
+    for window in [*range(3, 60), *range(165, 200), 699, 700, 900] if xp is np else [200]:
         fit = jaxest.rolling(xp.asarray(X), y, window=window, min_nobs=3)
         ours = np.asarray(like_plain_wls(fit))[1]
         for t in [2, 699, *rng.integers(2, 700, 8)]:
@@ -83,14 +91,16 @@ def test_a_traced_label_without_a_group(rng):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("window", "dtype", "second"), [(5, "f8", True), (16, "c16", False)])
+@pytest.mark.parametrize(("window", "dtype", "second"), [(40, "f8", True), (200, "c16", False)])
 def test_derivatives(rng, window, dtype, second):
     def ours(X, y, w):
-        return like_plain_wls(jaxest.rolling(X, y, weights=w, window=window))[window:]
+        return like_plain_wls(jaxest.rolling(X, y, weights=w, window=window))[window:, kept]
 
     def reference(*arrays):
-        stops = range(window + 1, 25)
-        return np.array([plain_wls(*(a[t - window : t] for a in arrays)) for t in stops])
+        stops = range(window + 1, n + 1)
+        return np.array([plain_wls(*(a[t - window : t] for a in arrays)) for t in stops])[:, kept]
 
-    arrays = line(normal(rng, 24, dtype=dtype)), normal(rng, 24, dtype=dtype), rng.uniform(1, 2, 24)
+    n = window + 20
+    kept = slice(-1 if second else None)  # r² has no second derivative in the intercept's column
+    arrays = line(normal(rng, n, dtype=dtype)), normal(rng, n, dtype=dtype), rng.uniform(1, 2, n)
     assert_derivatives(ours, reference, arrays, rng, second)

@@ -65,7 +65,8 @@ def trailing(value: Array, like: Array) -> Array:
 def or_nan(value: Array, valid: Array) -> Array:
     """NaN where `valid`, which lines up with the leading axes, is false."""
     xp = namespace(value, valid)
-    if xp is np and valid.shape == value.shape[: valid.ndim] and valid.all():
+    lined_up = xp is np and valid.shape == value.shape[: valid.ndim]
+    if lined_up and (valid.all() or np.isnan(value[~valid]).all()):
         return value
     return xp.where(trailing(valid, value), value, xp.nan)
 
@@ -75,11 +76,6 @@ def finite(a: Array) -> Array:
     xp = namespace(a)
     is_finite = xp.isfinite(a)
     return a if xp is np and is_finite.all() else xp.where(is_finite, a, 0)
-
-
-def below(a: Array, limit: Array, index: Array) -> Array:
-    """The 32-bit `index` where a < limit, and −1 elsewhere. NumPy's `where` is slower."""
-    return index | (limit - 1 - a) >> 31
 
 
 def all_finite(a: Array, axis: int | tuple[int, ...]) -> Array:
@@ -140,6 +136,21 @@ def pad_end(a: Array, axis: int, count: int) -> Array:
     """With that many zeros appended along an axis."""
     widths = [(0, max(count, 0) * (i == axis % a.ndim)) for i in range(a.ndim)]
     return namespace(a).pad(a, widths) if count > 0 else a
+
+
+def runs(a: Array, starts: Any, length: int, axis: int) -> Any:
+    """The slices of that length from each start, along a new axis. `axis` counts from the end.
+
+    From a NumPy array and a `range`, the result is a view.
+    """
+    if namespace(a, starts) is jnp:
+        if isinstance(starts, range):
+            starts = starts.start + starts.step * jnp.arange(len(starts))
+        cut = functools.partial(lax.dynamic_slice_in_dim, a, slice_size=length, axis=axis)
+        return jax.vmap(cut, 0, axis - 1)(starts)
+    every = np.moveaxis(np.lib.stride_tricks.sliding_window_view(a, length, axis), -1, axis)
+    chosen = slice(starts.start, starts.stop, starts.step) if isinstance(starts, range) else starts
+    return every[(..., chosen) + (slice(None),) * -axis]
 
 
 def joined(parts: Iterable[Array], axis: int) -> Array:

@@ -20,6 +20,18 @@ def batch_shape(tree: Any, ndim: int) -> tuple[int, ...]:
     return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes((1,) * ndim, *shapes)
 
 
+def per_problem(tree: T, ndim: int) -> T:
+    """With every array broadcast to the whole batch."""
+    batch = batch_shape(tree, ndim)
+
+    def whole(a: Array) -> Any:
+        return (
+            a if a.shape[:ndim] == batch else namespace(a).broadcast_to(a, batch + a.shape[ndim:])
+        )
+
+    return jax.tree.map(whole, tree)  # type: ignore[no-any-return]
+
+
 def take(tree: T, batch: tuple[int, ...], index: Array, count: int | None = None) -> T:
     """The problems at the flat `index`, or `count` problems from there on, along one batch axis."""
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.arrays import below, namespace, trailing
+from jaxest.core.arrays import namespace, pad_end, runs, trailing
 from jaxest.core.batches import in_pieces
 from jaxest.core.compress import compress
 from jaxest.core.route import CPU
@@ -51,7 +51,7 @@ def compress_segments(rows: Rows, segments: Segments, tiling: Tiling, with_ones:
     rank = xp.arange(tiles) - first[group]
     places = starts[group] + rank * length, segments.sizes[group] - rank * length
     compressed = _in_steps if xp is np else _compress_tiles
-    triangles = compressed(length, with_ones, rows, segments.order, places)
+    triangles = compressed(length, with_ones, rows, pad_end(segments.order, 0, length), places)
 
     width = min(longest, max(2, length // triangles.R.shape[-2]))
 
@@ -89,10 +89,7 @@ def _replaced(whole: Any, index: Any, new: Array) -> Array:
 
 def _at_once(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Triangle:
     xp, (first, remaining) = namespace(order), places
-    offsets, first = xp.arange(length, dtype=np.int32), first.astype(np.int32)
-    remaining = remaining.astype(np.int32)
-    index = order.take(first[:, None] + offsets, mode="clip").astype(np.int32, copy=False)
-    index = below(offsets, remaining[:, None], index)
+    index = xp.where(xp.arange(length) < remaining[:, None], runs(order, first, length, -1), -1)
     return compress(rows.taken(index), with_ones)
 
 

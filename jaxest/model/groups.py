@@ -78,10 +78,8 @@ def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Tabl
         tiles, largest = total // length + count, total
     else:
         segments = _sorted(codes, count)
-        tiles, largest = (
-            int(np.maximum(1, -(-segments.sizes // length)).sum()),
-            int(segments.sizes.max(initial=1)),
-        )
+        tiles = int(np.maximum(1, -(-segments.sizes // length)).sum())
+        largest = int(segments.sizes.max(initial=1))
     longest = 2 ** math.ceil(math.log2(max(1, largest / length)))
     return Table(labels, codes, segments, Tiling(length, tiles, longest))
 
@@ -93,14 +91,13 @@ def row_part(problem: Problem) -> Problem:
 
 
 def _sorted(codes: np.ndarray, count: int) -> Segments:
-    """Sorting keys that hold the row number is several times as fast as a stable argsort."""
-    order, firsts = np.arange(len(codes), dtype=np.int32), np.arange(count + 1, dtype=codes.dtype)
-    if not (codes[:-1] <= codes[1:]).all():
-        codes, firsts = (np.left_shift(a, 32, dtype=np.int64) for a in (codes, firsts))
-        codes |= order
-        codes.sort()
-        order[:] = codes  # the low halves
-    return Segments(order, np.diff(codes.searchsorted(firsts)).astype(np.int32))  # type: ignore[arg-type]
+    """Transposing a sparse matrix is a counting sort, several times as fast as a stable argsort."""
+    from scipy.sparse import csr_array  # slow to import
+
+    rows = len(codes)
+    entries = np.ones(rows, bool), codes, np.arange(rows + 1, dtype=np.int32)
+    by_group = csr_array(entries, (rows, count + 1)).tocsc()
+    return Segments(by_group.indices, np.diff(by_group.indptr)[:count])  # type: ignore[arg-type]
 
 
 def stray_labels(rows: Rows, stray: Array) -> Array:

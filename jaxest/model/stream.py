@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxest.core import running
 from jaxest.core.arrays import namespace, trailing
-from jaxest.core.batches import batch_shape
+from jaxest.core.batches import per_problem
 from jaxest.core.compress import compress
 from jaxest.core.running import Pair
 from jaxest.inference.estimate import Estimate
@@ -84,7 +84,7 @@ def summarize(problem: Problem, options: Options) -> Stream:
         (logdet, zero),
         xp.maximum(status, invalid),
     )
-    return _per_problem(stream, ndim)  # type: ignore[no-any-return]
+    return per_problem(stream, ndim)
 
 
 def update(old: Stream, problem: Problem, options: Options) -> Stream:
@@ -147,16 +147,6 @@ def _in(stream: Stream, dtype: np.dtype) -> Stream:
     return Stream(triangle, correction, stream.rows, effective, logdet, stream.status)
 
 
-def _per_problem(tree: Any, ndim: int) -> Any:
-    batch = batch_shape(tree, ndim)
-    return jax.tree.map(
-        lambda x: (
-            x if x.shape[:ndim] == batch else namespace(x).broadcast_to(x, batch + x.shape[ndim:])
-        ),
-        tree,
-    )
-
-
 def _with_rows_of(base: Stream, other: Stream) -> Stream:
     xp, low = namespace(base.status, other.status), base.rows[1] + other.rows[1]
     stream = Stream(
@@ -166,4 +156,4 @@ def _with_rows_of(base: Stream, other: Stream) -> Stream:
         running.add(base.logdet, other.logdet[0]),
         xp.maximum(base.status, other.status),
     )
-    return _per_problem(stream, base.status.ndim)  # type: ignore[no-any-return]
+    return per_problem(stream, base.status.ndim)

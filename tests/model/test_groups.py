@@ -110,6 +110,12 @@ def test_uneven_groups_are_masked_fits(rng):
         )
 
 
+def test_a_table_past_the_limit_is_refused_at_once():
+    y = np.broadcast_to(1.0, 2_000_000_001)
+    with pytest.raises(ValueError, match="at most 2000000000 rows"):
+        jaxest.lse(y[:, None], y, groups=np.broadcast_to(0, y.shape))
+
+
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("traced", [False, True])
 def test_derivatives_beside_groups_that_fail(rng, traced):

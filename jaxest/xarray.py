@@ -184,7 +184,8 @@ class _Layout:
         names = ["coef", "stderr", "mse", "rss", "scale", "nobs", "dof", "rank", "cond", "status"]
         names += ["r2" if hasattr(fit, "r2") else "log_evidence"] + ["cov"] * cov
         dims = (*self.batch, *self.terms)
-        variables = {name: (dims[: getattr(fit, name).ndim], getattr(fit, name)) for name in names}
+        members = {name: getattr(fit, name) for name in names}
+        variables = {name: (dims[: value.ndim], value) for name, value in members.items()}
         coords = {
             k: c for a in (self.X, self.y) for k, c in a.coords.items() if self.dim not in c.dims
         }

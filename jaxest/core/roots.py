@@ -133,15 +133,15 @@ def _semidefinite(matrix: Array, ndim: int, route: Route) -> Semidefinite:
     scaled, scale, status = _unit_diagonal(matrix, route)
     # A zero on the diagonal splits off exactly, and need not fail the Cholesky factorisation.
     zero = real_diagonal(scaled) == 0
-    outside, apart = zero[..., None] | zero[..., None, :], as_diagonal(zero.astype(scaled.dtype))
-    R = linalg.cholesky(scaled + apart)
+    outside, ones = zero[..., None] | zero[..., None, :], as_diagonal(zero.astype(scaled.dtype))
+    R = linalg.cholesky(scaled + ones)
     inverse = linalg.upper_inverse(R)
     regular = abs2(inverse).sum((-2, -1)) < p * eps**-0.5
     by_cholesky = hermitian(R), hermitian(inverse), inverse / scale[..., None], zero, regular
 
     def by_eigenvalues() -> Any:
         # A diagonal of 2p puts the split-off coordinates above all the others.
-        shifted = scaled + 2 * p * apart
+        shifted = scaled + 2 * p * ones
         values, V = linalg.svd(shifted)
         # The singular values are the eigenvalues, but for the sign that these quotients show.
         quotients, split = inner(V.mT, (shifted @ V).mT), values > 1.5 * p

@@ -59,8 +59,8 @@ def _own(result: Any, inputs: list[np.ndarray]) -> np.ndarray:
     """The result as a writable array that does not change when an input does."""
     if type(result) is not np.ndarray or not result.flags.writeable:
         return np.array(result)
-    if result.flags.owndata:
-        return result.copy() if any(result is array for array in inputs) else result
+    if result.base is None:
+        return result.copy() if id(result) in map(id, inputs) else result
     return result.copy() if any(np.may_share_memory(result, a) for a in inputs) else result
 
 

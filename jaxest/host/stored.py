@@ -45,7 +45,7 @@ class Stored:
             tuple(wanted.get(axis, slice(None)) for axis in range(len(self.source.shape)))
         ]
         block = np.asarray(block).transpose([axis for axis in self.axes if axis is not None])
-        return np.expand_dims(block, [i for i, axis in enumerate(self.axes) if axis is None])
+        return np.expand_dims(block, tuple(i for i, axis in enumerate(self.axes) if axis is None))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[()], dtype)

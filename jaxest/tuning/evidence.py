@@ -175,7 +175,7 @@ def _whitened_grams(
     )
 
     def chunk(start: Array, count: int) -> tuple[Array, Array]:
-        P, J = small.apart(
+        P, J = small.unfused(
             route,
             lambda parts: [jnp.moveaxis(x, 0, -1) for x in parts],
             take(operands, batch, start, count),

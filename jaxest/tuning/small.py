@@ -17,7 +17,7 @@ T = TypeVar("T")
 LANES = 16  # for fewer problems than this, library calls are as fast and compile sooner
 
 
-def apart(route: Route, function: Callable[..., T], *args: Any) -> T:
+def unfused(route: Route, function: Callable[..., T], *args: Any) -> T:
     """Call `function` so that XLA stores its result, and fuses it with nothing around it.
 
     On the CPU, XLA otherwise recomputes each step of a factorisation inside all later ones.
@@ -43,7 +43,7 @@ def product(a: Array, b: Array, route: Route) -> Array:
     """(i, k, batch) times (k, j, batch)."""
     if len(b) > UNROLLED or max(a.shape[-1], b.shape[-1]) < LANES:
         return jnp.einsum("ikb,kjb->ijb", a, b)
-    return apart(route, lambda a, b: total(a[:, k, None] * b[k] for k in range(len(b))), a, b)
+    return unfused(route, lambda a, b: total(a[:, k, None] * b[k] for k in range(len(b))), a, b)
 
 
 class Cholesky(NamedTuple):
@@ -92,11 +92,11 @@ def _unrolled(gram: Array, moment: Array, route: Route) -> Cholesky:
 
     rows: list[Array] = []
     for _ in range(p):
-        rows.append(apart(route, next_row, gram, moment, rows))
-    solution, variances, explained = apart(route, solve, rows)
+        rows.append(unfused(route, next_row, gram, moment, rows))
+    solution, variances, explained = unfused(route, solve, rows)
 
     def inverse() -> Array:
-        packed = apart(route, jnp.concatenate, rows).reshape(p, p + 1, count)[:, :p]
+        packed = unfused(route, jnp.concatenate, rows).reshape(p, p + 1, count)[:, :p]
         i, j = (lax.broadcasted_iota(jnp.int32, packed.shape, axis) for axis in (0, 1))
         return adjoint(jnp.where(j <= i, packed, 0))
 

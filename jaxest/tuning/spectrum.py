@@ -67,17 +67,17 @@ def _orthogonalised(rows: list[Array], route: Route) -> list[Array]:
 
     # A round robin: each round turns disjoint pairs, and then every row but one moves a seat.
     def play(state: tuple[list[Array], Array, Array]) -> tuple[list[Array], Array, Array]:
-        rows, rounds, calm = list(state[0]), *state[1:]
+        rows, rounds, quiet_rounds = list(state[0]), *state[1:]
         turned = jnp.zeros(())
         for i in range(q // 2):
             j = q - 1 - i
-            t = small.apart(route, tangent, rows[i], rows[j])
-            cosine = small.apart(route, lambda t: lax.rsqrt(1 + abs2(t)), t)
+            t = small.unfused(route, tangent, rows[i], rows[j])
+            cosine = small.unfused(route, lambda t: lax.rsqrt(1 + abs2(t)), t)
             rows[i], rows[j] = rotated(rows[i], rows[j], t, cosine)
             turned += jnp.where(abs2(t) > eps, 1.0, 0).sum()
         fixed = 1 - q % 2
         rows = [*rows[:fixed], rows[-1], *rows[fixed:-1]]
-        return rows, rounds + 1, jnp.where(turned > 0, 0, calm + 1)
+        return rows, rounds + 1, jnp.where(turned > 0, 0, quiet_rounds + 1)
 
     if q == 1:
         return rows

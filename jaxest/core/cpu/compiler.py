@@ -62,8 +62,8 @@ def subroutine(function: F, attributes: tuple[str, ...] = ("optsize",)) -> F:
     return function
 
 
-def apart(function: F) -> F:
-    """A subroutine that is never inlined."""
+def never_inlined(function: F) -> F:
+    """A subroutine that stays a call."""
     return subroutine(function, ("optsize", "noinline"))
 
 

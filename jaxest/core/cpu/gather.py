@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from jaxest.core.cpu.compiler import apart
+from jaxest.core.cpu.compiler import never_inlined
 from jaxest.core.cpu.lanes import I32, Builder, Value, builtin
 from jaxest.core.cpu.memory import I64, address_of
 from jaxest.core.cpu.target import VECTOR_BYTES
@@ -73,7 +73,7 @@ def _gather_row(builder: Builder, kinds: Any, *args: Value) -> Any:
         write(builder, builder.add(slot, builder.mul(loop.index, gap)), values)
 
 
-@apart
+@never_inlined
 def load_positions(job: Any, start: int, rows: int) -> None:
     """The index goes into its matrix, and into `positions` with the first row in place of −1."""
     view = job.views.index
@@ -83,7 +83,7 @@ def load_positions(job: Any, start: int, rows: int) -> None:
         slot, position = slot + VECTOR_BYTES, position + VECTOR_BYTES
 
 
-@apart
+@never_inlined
 def gather(job: Any, view: Any, rows: int) -> None:
     positions = address_of(job) + job.views.positions.offset
     for i in range(rows):  # many rows then wait for memory at once

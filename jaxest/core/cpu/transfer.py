@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from jaxest.core.cpu.compiler import apart, subroutine
+from jaxest.core.cpu.compiler import never_inlined, subroutine
 from jaxest.core.cpu.job import BYTE, FLOAT32, INT32
 from jaxest.core.cpu.lanes import I32, Builder, Lanes, Value, builtin, splat
 from jaxest.core.cpu.memory import I64, address_of, lane_count
@@ -227,10 +227,10 @@ def load(job: Any, view: Any, start: int, rows: int) -> None:
             _load_numbers(view, address, slot, left >> view.odd, lanes)
 
 
-# These are kept apart. Inside `load`, LLVM would work out all their addresses before its loops.
+# Were these inlined into `load`, LLVM would work out all their addresses before its loops.
 
 
-@apart
+@never_inlined
 def _load_next_tile(view: Any, address: int, slot: int, count: int) -> None:
     L, to_odd = lane_count(view), VECTOR_BYTES if view.odd else view.gap
     to_even = view.gap - VECTOR_BYTES * view.odd
@@ -245,7 +245,7 @@ def _load_next_tile(view: Any, address: int, slot: int, count: int) -> None:
     view.cursor += step * L
 
 
-@apart
+@never_inlined
 def _load_numbers(view: Any, address: int, slot: int, count: int, lanes: int) -> None:
     L, code, step, gap = lane_count(view), view.element, view.step, view.gap
     for part in range(view.odd + 1):
@@ -272,7 +272,7 @@ def store(job: Any, view: Any, start: int, rows: int, only: int) -> None:
         _store_runs(job, view, start, rows, only)
 
 
-@apart
+@never_inlined
 def _store_runs(job: Any, view: Any, start: int, rows: int, only: int) -> None:
     L, runs = lane_count(job), view.runs + rows * view.runs_per_row
     count = view.count + rows * view.count_per_row
@@ -295,14 +295,14 @@ def _store_runs(job: Any, view: Any, start: int, rows: int, only: int) -> None:
                 _store_numbers(view, at, here, lanes)
 
 
-@apart
+@never_inlined
 def _store_next_tile(view: Any, address: int, slot: int, k: int) -> None:
     to_odd, to_even = VECTOR_BYTES if view.odd else view.gap, view.gap - VECTOR_BYTES * view.odd
     address, slot = address + k * view.element_bytes, slot + (k >> view.odd) * view.gap
     _store_tile(view, address, view.lane, slot, to_odd, to_even)
 
 
-@apart
+@never_inlined
 def _store_numbers(view: Any, address: int, slot: int, lanes: int) -> None:
     if lanes == lane_count(view) and view.element >= FLOAT32:
         _scatter(view, address, view.lane, slot)

@@ -18,6 +18,7 @@ from jaxest.core.arrays import (
     identity_like,
     inner,
     namespace,
+    or_nan,
     real_diagonal,
     trailing,
     upper_half,
@@ -69,6 +70,14 @@ def whitening(matrix: Array | None, factor: Array | None = None) -> Whitening:
     given = matrix if factor is None else factor
     assert given is not None
     return _whitening((matrix, factor), given.ndim - 2)
+
+
+def inverse_root(matrix: Array) -> Array:
+    """The whitening matrix of the Hermitian part, or NaN unless that is definite."""
+    if matrix.size == 0:
+        return matrix
+    inverse, status = whitening(hermitian_part(matrix))
+    return or_nan(inverse, status == Status.OK.value)
 
 
 def _definite(operands: tuple[Any, Any], ndim: int, route: Route) -> Whitening:

@@ -3,20 +3,16 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import block_diag
 
-from jaxest.core import linalg
-from jaxest.core import route as routes
+from jaxest.core import linalg, marginal
 from jaxest.core.arrays import abs2, hermitian, hermitian_part, real_diagonal
-from jaxest.core.batches import batch_shape, map_chunks, take
 from jaxest.core.compress import compress
-from jaxest.core.primitive import BatchedPrimitive
+from jaxest.core.roots import inverse_root
 from jaxest.core.sums import length
 from jaxest.core.types import Rows
-from jaxest.tuning import small
 
 
 class Model(NamedTuple):
@@ -126,11 +122,8 @@ def evaluate(
     p, q = len(pool.basis), model.varying
     if model.axes:  # the same value, whose gradient is then that of the whole pool on every device
         prior = lax.pmean(prior, model.axes)
-    operands = prior[None], pool.columns
-    grams, logdets = (
-        _whitened_grams(operands, 1, routes.PORTABLE)
-        if smooth
-        else _grams(lax.stop_gradient(operands), 1)
+    grams, logdets = (marginal.grams if smooth else marginal.constant_grams)(
+        prior[None], pool.columns
     )
     gram, logdet = jnp.tensordot(pool.counts.astype(grams.dtype), grams, 1), pool.counts @ logdets
     information = gram[:q, :q]
@@ -146,7 +139,7 @@ def evaluate(
     gram, logdet, information = model.total((gram, logdet, information))
 
     learned = slice(model.given, p)
-    inverse = small.inverse_root((gram[:p, :p] + pool.unseen)[learned, learned])
+    inverse = inverse_root((gram[:p, :p] + pool.unseen)[learned, learned])
     mean = hermitian(inverse) @ (inverse @ gram[learned, p])
     rss = pool.rest + real_diagonal(gram)[p:].sum() - jnp.real(jnp.vdot(gram[learned, p], mean))
     dimension = pool.nobs
@@ -162,39 +155,3 @@ def evaluate(
 
 def deviance(logdet: Array, rss: Array, dimension: Array, scale: Array, is_complex: bool) -> Array:
     return logdet + rss / scale + dimension * jnp.log((1 if is_complex else 2) * math.pi * scale)
-
-
-def _whitened_grams(
-    operands: tuple[Array, Array], ndim: int, route: routes.Route
-) -> tuple[Array, Array]:
-    """JᴴS⁻¹J and log det S for each problem's columns J, the first of which the prior P is on."""
-    batch, q, (rows, width) = (
-        batch_shape(operands, ndim),
-        operands[0].shape[-1],
-        operands[1].shape[-2:],
-    )
-
-    def chunk(start: Array, count: int) -> tuple[Array, Array]:
-        P, J = small.unfused(
-            route,
-            lambda parts: [jnp.moveaxis(x, 0, -1) for x in parts],
-            take(operands, batch, start, count),
-        )
-        S = small.product(small.product(J[:, :q], P, route), small.adjoint(J[:, :q]), route)
-        factored = small.cholesky(S + jnp.eye(rows)[..., None], jnp.zeros_like(S[0]), route)
-        whitened = small.product(small.adjoint(factored.inverse()), J, route)
-        gram = small.product(small.adjoint(whitened), whitened, route)
-        return jnp.moveaxis(gram, -1, 0), factored.logdet
-
-    grams, logdets = map_chunks(chunk, math.prod(batch), route.chunk_bytes // (48 * width**2))
-    return grams.reshape(*batch, width, width), logdets.reshape(batch)
-
-
-def _gram_shapes(operands: Any, ndim: int) -> tuple[Any, Any]:
-    batch, width, dtype = batch_shape(operands, ndim), operands[1].shape[-1], operands[1].dtype
-    return jax.ShapeDtypeStruct((*batch, width, width), dtype), jax.ShapeDtypeStruct(
-        batch, jnp.finfo(dtype).dtype
-    )
-
-
-_grams = BatchedPrimitive("jaxest_whitened_grams", _whitened_grams, _gram_shapes)

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxest.core import linalg
-from jaxest.core.arrays import abs2
+from jaxest.core.arrays import abs2, hermitian
 from jaxest.core.sums import UNROLLED, column_sum
 from jaxest.tuning.evidence import Data, Model, deviance
-from jaxest.tuning.spectrum import spectrum
 
 GRID = 24
 FACTORS = 4  # per logarithm on the grid, where they are the cost; more could overflow
@@ -31,7 +30,8 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
             ).sum()
         )
         X, y = T[flat:, flat:-1], T[flat:, -1]
-    gains, squares = spectrum(X[:q], y[:q])
+    values, vectors = linalg.svd(hermitian(X[:q]))
+    gains, squares = values**2, abs2(column_sum(jnp.conj(vectors) * y[:q, None]))
     rest, dimension, top = abs2(y[q:]).sum(), data.nobs - flat, gains.max()
     seen, top = gains > 4 * q * jnp.finfo(gains.dtype).eps * top, jnp.where(top > 0, top, 1)
     gains = jnp.where(seen, gains / top, 0)

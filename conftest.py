@@ -15,11 +15,32 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
 
+# Most of the suite's time is XLA's compiler, so by default it does the least, in subprocesses too.
+# JAX_DISABLE_MOST_OPTIMIZATIONS=0 compiles as users do.
+if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
+    jax.config.update("jax_disable_most_optimizations", True)
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+    os.environ["XLA_FLAGS"] = " ".join(flags)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # in xdist's workers, idle threads would spin
+gc.set_threshold(100_000)  # tracing makes objects by the million
+
 
 def pytest_report_header():
     from jaxest.core.cpu import target
 
     return f"JAX {jax.__version__} on {target.NAME}, with vectors of {target.VECTOR_BYTES} bytes"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _kernels_compiled_once(request):
+    """In a long run, xdist's workers each compile a share, and find the rest in Numba's cache."""
+    if len(request.session.items) > 300 and (name := os.environ.get("PYTEST_XDIST_WORKER")):
+        from jaxest.core.cpu import factorisations, fit, job
+
+        kernels = [(module.KERNEL, char) for module in (fit, factorisations) for char in "fdDF"]
+        for kernel, char in kernels[int(name[2:]) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])]:
+            job.machine_code(kernel, np.dtype(char))
 
 
 @pytest.fixture(autouse=True)

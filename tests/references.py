@@ -28,6 +28,11 @@ def assert_close(actual, expected, tolerance=1e-10, nan=False):
     )
 
 
+def assert_each_close(actual, expected, rtol, atol=0):
+    """Relative to each entry. NaN fails."""
+    np.testing.assert_allclose(actual, expected, rtol, atol, equal_nan=False)
+
+
 def normal(rng, *shape, dtype=np.float64):
     values = rng.standard_normal(shape)
     if np.dtype(dtype).kind == "c":

@@ -7,7 +7,7 @@ import pytest
 
 import jaxest
 from jaxest.cli import main
-from tests.references import assert_close, normal
+from tests.references import assert_close, assert_each_close, normal
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_demo_states_the_errors_that_it_makes(capsys):
     rows = np.array(
         [line.split()[-2:] for line in capsys.readouterr().out.splitlines()[2:6]], float
     )
-    np.testing.assert_allclose(rows[:, 0], rows[:, 1], 0.03)
+    assert_each_close(rows[:, 0], rows[:, 1], 0.03)
     assert rows[0, 1] > rows[1, 1] > rows[3, 1] and rows[3, 1] < 1.02 * rows[2, 1]
 
 

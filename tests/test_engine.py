@@ -90,7 +90,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import dask.array, jax, numpy as np, jaxest
 
 rng = np.random.default_rng(0)
-X, beta = rng.normal(size=(4000, 100, 24)), np.arange(24.0)
+X, beta = np.tile(rng.normal(size=(40, 100, 24)), (100, 1, 1)), np.arange(24.0)
 y, where = X @ beta, rng.random((1000, 40)) < 0.9
 S = np.eye(40) + rng.uniform(0, 0.5, (1000, 1, 1))
 

@@ -9,7 +9,15 @@ import pytest
 
 import jaxest
 from jaxest import Status
-from tests.references import assert_close, exact, failures_expected, gels, line, normal
+from tests.references import (
+    assert_close,
+    assert_each_close,
+    exact,
+    failures_expected,
+    gels,
+    line,
+    normal,
+)
 
 pytestmark = pytest.mark.usefixtures("each_route")
 
@@ -316,7 +324,7 @@ def test_a_deficient_design_with_columns_of_any_size(rng):
     with failures_expected():
         fit = jaxest.lse(np.column_stack([1e9 * a, 1e-9 * b, 2e9 * a]), y)
     coef, rss, variances = gels(np.column_stack([a, b]), y)
-    np.testing.assert_allclose(fit.coef, [coef[0] / 5e9, coef[1] * 1e9, coef[0] / 2.5e9], 1e-12)
+    assert_each_close(fit.coef, [coef[0] / 5e9, coef[1] * 1e9, coef[0] / 2.5e9], 1e-12)
     assert_close(fit.stderr, [np.inf, 1e9 * np.sqrt(rss / 18 * variances[1]), np.inf])
 
 

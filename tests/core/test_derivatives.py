@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxest
 from jaxest import AR, Dense, Diagonal, Factor, Isotropic, Precision
+from jaxest.core import route
 from tests.references import assert_close, definite, dense_gls, dense_lmmse, line, normal
 
 N, P = 5, 2
@@ -277,6 +278,10 @@ def test_failed_problems_add_nothing_to_shared_gradients(rng, estimator):
     assert_close(ravel_pytree(with_failures)[0], expected, 1e-4)
 
 
+@pytest.mark.skipif(
+    not route.choose(jax.default_backend() == "cpu", False).on_cpu,
+    reason="the portable route forms each problem's Q, a chunk at a time",
+)
 def test_backward_pass_does_not_copy_a_shared_design():
     X, w = jnp.ones((200, 12)), jnp.ones((5000, 200))
 

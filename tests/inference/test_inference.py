@@ -11,7 +11,14 @@ import statsmodels.api as sm
 import jaxest
 from jaxest import AR, Dense, Diagonal, Factor, Precision
 from jaxest.inference import tails
-from tests.references import assert_close, definite, failures_expected, line, normal
+from tests.references import (
+    assert_close,
+    assert_each_close,
+    definite,
+    failures_expected,
+    line,
+    normal,
+)
 
 
 @pytest.mark.usefixtures("x64")
@@ -74,15 +81,13 @@ def test_tails_keep_their_relative_accuracy(convert):
                 else scipy.stats.f.sf(x**2, count, v)
                 for x, v in cases
             ]
-        np.testing.assert_allclose(
-            tails.pvalue(convert(t), count, convert(dof)), expected, 1e-8, 1e-305
-        )
-    np.testing.assert_allclose(
+        assert_each_close(tails.pvalue(convert(t), count, convert(dof)), expected, 1e-8, 1e-305)
+    assert_each_close(
         tails.pvalue(convert(37.0), 1, None), float(mpmath.erfc(37 / mpmath.sqrt(2))), 1e-10
     )
     for level in 0.2, 0.95, 1 - 1e-9:
         critical = tails.critical_value(level, convert(dof), t)
-        np.testing.assert_allclose(critical, scipy.stats.t.isf((1 - level) / 2, dof), 1e-8)
+        assert_each_close(critical, scipy.stats.t.isf((1 - level) / 2, dof), 1e-8)
 
 
 def test_estimable_contrast_of_a_deficient_design(rng):
@@ -126,7 +131,7 @@ def test_contrast_for_every_gene(reference_data):
     c = np.array([0, 1, -1, 0, 0, 0, 0])
     ours = jaxest.lse(data["design"], data["expression"], axis=0).contrast(c)
     theirs = [sm.OLS(y, data["design"]).fit().t_test(c).pvalue for y in data["expression"].T]
-    np.testing.assert_allclose(ours.pvalue, theirs, 1e-8)
+    assert_each_close(ours.pvalue, theirs, 1e-8)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])

@@ -9,6 +9,7 @@ import jaxest
 from jaxest import AR, Dense, Diagonal, Factor, Isotropic, Precision, Status
 from tests.references import (
     assert_close,
+    assert_each_close,
     assert_matches,
     definite,
     dense_gls,
@@ -18,6 +19,7 @@ from tests.references import (
     normal,
 )
 
+pytestmark = pytest.mark.usefixtures("each_route")
 KINDS = ["isotropic", "diagonal", "dense", "factor", "precision", "ar"]
 
 
@@ -168,7 +170,7 @@ def test_wide_problem_with_flat_and_pinned_coefficients(rng):
         )
     assert wide.status.tolist() == [Status.OK, Status.RANK_DEFICIENT]
     assert_close(wide.coef, padded.coef, 1e-9)
-    np.testing.assert_allclose(wide.stderr, padded.stderr, 1e-6)
+    assert_each_close(wide.stderr, padded.stderr, 1e-6)
     assert_close(wide.log_evidence, padded.log_evidence, nan=True)
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxest
-from tests.references import assert_close, line
+from tests.references import assert_close, assert_each_close, line
 
 
 def assert_printed(value, printed, tolerance):
@@ -79,7 +79,7 @@ def test_meta_analysis(published):
     tuned = jaxest.tune_prior(line(table[["ablat"]].to_numpy(float)), y, noise=noise, varying=[0])
     ours = [*tuned.prior_mean, *np.sqrt(np.diag(tuned.prior_mean_cov)), tuned.prior_cov[0, 0]]
     expected = np.array([*values["beta"], *values["beta_se"], values["tau2"]], float)
-    np.testing.assert_allclose(ours, expected, atol=2e-4, rtol=0)
+    assert_each_close(ours, expected, atol=2e-4, rtol=0)
 
 
 def test_meta_analysis_of_two_outcomes(published):
@@ -99,7 +99,7 @@ def test_generalised_least_squares(published):
     r = y - X @ np.linalg.lstsq(X, y)[0]
     rho = np.corrcoef(r[1:], r[:-1])[0, 1]
     fit = jaxest.wls(X, y, noise=jaxest.AR([rho]))
-    np.testing.assert_allclose(
+    assert_each_close(
         [fit.coef, fit.stderr], np.array([values["beta"], values["beta_se"]], float), 1e-8
     )
     assert_printed(np.sqrt(fit.scale / (1 - rho**2)), values["resid_sd"], 1e-10)

@@ -8,7 +8,14 @@ from sklearn.linear_model import BayesianRidge
 
 import jaxest
 from jaxest import tune_prior
-from tests.references import assert_close, assert_matches, dense_lmmse, failures_expected, normal
+from tests.references import (
+    assert_close,
+    assert_each_close,
+    assert_matches,
+    dense_lmmse,
+    failures_expected,
+    normal,
+)
 
 COUNT, N, P = 200, 6, 3
 
@@ -142,7 +149,7 @@ def test_each_problem_against_bayesian_ridge(rng):
     for i in range(1, 32):
         zeros = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0)
         peer = BayesianRidge(**zeros, fit_intercept=False, tol=1e-12, max_iter=3000).fit(X[i], y[i])
-        np.testing.assert_allclose(
+        assert_each_close(
             [tuned.params[i], tuned.scale[i]], [1 / peer.lambda_, 1 / peer.alpha_], 1e-6
         )
         assert_close(tuned.fit.coef[i], peer.coef_, 1e-7)

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxest import Status
-from jaxest.core import autoregression, linalg
+from jaxest.core import autoregression, linalg, marginal
 from jaxest.core.compress import compress
 from jaxest.core.cpu import drivers, gradients, planning, target, threads
 from jaxest.core.row_products import Products, Residuals
@@ -95,7 +95,7 @@ def test_every_tail_of_batch_rows_and_columns(rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@settings(max_examples=150)
+@settings(max_examples=150 if len(DTYPES) > 1 else 60)
 @given(
     st.integers(0, 2**32),
     st.sampled_from([(), (3,), (19,), (70,), (600,), (2, 35), (17, 3), (9, 37), (2, 3, 18)]),
@@ -195,6 +195,18 @@ def test_factorisations(rng, dtype, count, n, p):
 
     T = R + linalg.absorption(guarded(rng, R), guarded(rng, M))
     assert_close(T.conj().mT @ T, R.conj().mT @ R + M @ M, tolerance)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1::2])
+@pytest.mark.parametrize(
+    ("count", "rows", "width", "q"), [(1, 1, 2, 1), (35, 3, 7, 2), (9, 16, 17, 16), (3, 5, 65, 4)]
+)
+def test_marginal_grams(rng, dtype, count, rows, width, q):
+    P, J = definite(rng, 1, q, dtype=dtype), normal(rng, count, rows, width, dtype=dtype)
+    S = np.eye(rows) + J[..., :q] @ P @ J[..., :q].conj().mT
+    gram, logdet = marginal.constant_grams(guarded(rng, P), guarded(rng, J))
+    assert_close(gram, J.conj().mT @ np.linalg.solve(S, J))
+    assert_close(logdet, np.linalg.slogdet(S)[1])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

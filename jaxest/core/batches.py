@@ -1,5 +1,6 @@
 """Walk through a broadcast batch in pieces, without copying what its problems share."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -32,52 +33,38 @@ def per_problem(tree: T, ndim: int) -> T:
     return jax.tree.map(whole, tree)  # type: ignore[no-any-return]
 
 
-def take(tree: T, batch: tuple[int, ...], index: Array, count: int | None = None) -> T:
-    """The problems at the flat `index`, or `count` problems from there on, along one batch axis."""
-
-    def one(leaf: Array) -> Array:
-        own = leaf.shape[: len(batch)]
-        flat = leaf.reshape(math.prod(own), *leaf.shape[len(batch) :])
-        if len(flat) == 1:
-            return flat
-        if own == batch and count is not None:
-            return lax.dynamic_slice_in_dim(flat, index, count, allow_negative_indices=False)
-        wanted = index if count is None else index + jnp.arange(count)
-        if own != batch:
-            wanted = jnp.ravel_multi_index(jnp.unravel_index(wanted, batch), own, mode="clip")
-        return flat.at[wanted].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    return jax.tree.map(one, tree)
-
-
-def staggered(count: int) -> int:
-    """Up to an odd number of cache lines, so that batch-last rows do not collide in the cache."""
-    return count if count <= 64 else (-(-count // 8) | 1) * 8
-
-
-def map_chunks(function: Callable[[Array, int], T], total: int, limit: int, axis: int = 0) -> T:
-    """Join `function(start, count)` over equal chunks of at most about `limit` items."""
+def map_chunks(function: Callable[[Any], T], operands: Any, ndim: int, limit: int) -> T:
+    """`function` of about `limit` problems at a time, along one batch axis."""
+    batch = batch_shape(operands, ndim)
+    total = math.prod(batch)
     steps = -(-total // max(limit, 1))
     if steps <= 1:
-        return function(jnp.array(0), total)
-    count = min(total, staggered(-(-total // steps)))
-    chunk = jax.jit(lambda start: function(start, count), inline=True)
+        return function(operands)
+    count = -(-total // steps)
 
-    def step(i: Array, results: T) -> T:
+    def some(leaf: Array, start: Array) -> Array:
+        own = leaf.shape[:ndim]
+        flat = leaf.reshape(math.prod(own), *leaf.shape[ndim:])
+        if len(flat) == 1:
+            return flat
+        if own == batch:
+            return lax.dynamic_slice_in_dim(flat, start, count, allow_negative_indices=False)
+        index = jnp.unravel_index(start + jnp.arange(count), batch)
+        return flat[jnp.ravel_multi_index(index, own, mode="clip")]
+
+    @jax.jit  # so that it is traced once
+    def chunk(start: Array) -> T:
+        return function(jax.tree.map(lambda leaf: some(leaf, start), operands))
+
+    def step(i: Array, results: T) -> Any:
         start = jnp.minimum(i * count, total - count).astype(int)  # the last chunk overlaps
-        return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(
-                whole, part, start, axis, allow_negative_indices=False
-            ),
-            results,
-            chunk(start),
-        )
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(put, results, chunk(start))
 
-    empty = jax.tree.map(
-        lambda s: jnp.empty((*s.shape[:axis], total, *s.shape[axis + 1 :]), s.dtype),
-        jax.eval_shape(chunk, jnp.zeros((), int)),
-    )
-    return lax.fori_loop(0, -(-total // count), step, empty)
+    shapes = jax.eval_shape(chunk, jnp.zeros((), int))
+    empty = jax.tree.map(lambda s: jnp.empty((total, *s.shape[1:]), s.dtype), shapes)
+    results = lax.fori_loop(0, steps, step, empty)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)  # type: ignore[no-any-return]
 
 
 def in_pieces(function: Callable[[Any], T], items: Any, limit: int) -> T:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxest.core.batches import batch_shape, staggered
+from jaxest.core.batches import batch_shape
 from jaxest.core.route import CPU
 from jaxest.host.stored import Stored
 
@@ -207,7 +207,7 @@ def _chunk_shape(batch: tuple[int, ...], room: int, equal: bool) -> tuple[int, .
         whole = _power_of_two(2 * size - 1) if equal else size
         shape.append(1 if size == 1 else max(2, min(whole, room)))
         room = max(1, room // shape[-1])
-    return (*shape[:0:-1], staggered(shape[0]) if equal else shape[0])
+    return tuple(shape[::-1])
 
 
 def _power_of_two(at_most: int) -> int:

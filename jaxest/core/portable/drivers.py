@@ -1,14 +1,12 @@
 """Triangles and solutions of a whole batch, a chunk of problems at a time."""
 
-import math
 from collections.abc import Callable
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxest.core.arrays import namespace
-from jaxest.core.batches import batch_shape, map_chunks, take
+from jaxest.core.batches import batch_shape, map_chunks
 from jaxest.core.portable import reduction, solution
 from jaxest.core.route import Route
 from jaxest.core.types import Prior, Rows, design_batch, member_shapes
@@ -50,9 +48,7 @@ def _in_chunks(
     if xp is np or design_batch(rows, prior) != batch:
         return whole(rows, prior)
     n, p = rows.X.shape[-2:]
-    results = map_chunks(
-        lambda start, count: whole(*take((rows, prior), batch, start, count)),
-        math.prod(batch),
-        route.chunk_bytes // (2 * rows.dtype.itemsize * (n + 4 * p) * (p + 1)),
+    each = 2 * rows.dtype.itemsize * (n + 4 * p) * (p + 1)
+    return map_chunks(
+        lambda both: whole(*both), (rows, prior), len(batch), route.chunk_bytes // each
     )
-    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)

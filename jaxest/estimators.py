@@ -130,7 +130,7 @@ def lmmse(
     (array([1., 1.]), np.float64(-2.968245))
     """
     given = Problem(X, y, weights, where, noise, prior, prior_mean)
-    problem, options = check(given, nan_policy, axis, required=("y", "noise", "prior"))
+    problem, options = check(given, nan_policy, axis, ("y", "noise", "prior"), groups)
     require_variance(problem)
     return _fit(
         estimates.posterior, problem, options, grouping.check(groups, num_groups, problem, y)
@@ -199,7 +199,7 @@ def _least_squares(
         isinstance(given.noise, AR) and given.noise.var is None
     )
     scale, estimate = split_scale(scale, known)
-    problem, options = check(given._replace(scale=scale), nan_policy, axis, required=("y",))
+    problem, options = check(given._replace(scale=scale), nan_policy, axis, ("y",), groups)
     table = grouping.check(groups, num_groups, problem, given.y)
     if robust is None or table is None:
         return _fit(estimates.least_squares, problem, options, table, estimate, robust)

@@ -277,7 +277,7 @@ class Fit:
         )
 
     def _per_problem(self, value: Any) -> Any:
-        return (jnp if is_jax(value) else np).broadcast_to(value, self.status.shape)
+        return (jnp if is_jax(value) else np).broadcast_to(value, self.status.shape).copy()
 
     def _if_solved(self, value: Any, otherwise: float) -> Any:
         """A member of a design, which a failed problem may share with others."""

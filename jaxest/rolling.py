@@ -65,7 +65,7 @@ def rolling(
         raise ValueError(f"min_nobs={min_nobs} can never be met in a window of {window} rows.")
     scale, estimate = split_scale(scale, noise is not None)
     given = Problem(X, y, weights, where, noise, scale=scale)
-    problem, options = check(given, nan_policy, axis, required=("y",))
+    problem, options = check(given, nan_policy, axis, ("y",), groups)
     refuse_correlated(problem, "rolling")
     table = grouping.check(groups, num_groups, problem, y)
     n = problem.X.shape[-2]

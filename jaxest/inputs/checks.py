@@ -20,7 +20,11 @@ MOST_CORRELATED_ROWS = 16384  # where an n×n matrix is
 
 
 def check(
-    given: Problem, nan_policy: str = "propagate", axis: int = -1, required: tuple[str, ...] = ()
+    given: Problem,
+    nan_policy: str = "propagate",
+    axis: int = -1,
+    required: tuple[str, ...] = (),
+    groups: Any = None,
 ) -> tuple[Problem, Options]:
     """Raise on a wrong shape, type or option. Values are not looked at."""
     check_choice("nan_policy", nan_policy, ("propagate", "omit"))
@@ -92,10 +96,11 @@ def check(
     problem = Problem(X, y, weights, where, noise, prior, mean, scale, true_noise, given.tally)
     _check_combination(problem)
     check_broadcast(problem, tally="the summary")
-    dtype = result_dtype(jax.tree.leaves(problem))
+    traced_labels = groups if isinstance(groups, jax.core.Tracer) else None
+    dtype = result_dtype(jax.tree.leaves((problem, traced_labels)))
     if mean is not None and mean.ndim == 0:
         problem = problem._replace(prior_mean=mean.repeat(p))
-    if is_jax(problem):
+    if is_jax((problem, traced_labels)):
         problem = _beside_jax(problem, dtype)
         dtype = np.promote_types(dtype, float) if isinstance(problem.X, Precise) else dtype
     return problem, Options(dtype, nan_policy == "omit", axis)

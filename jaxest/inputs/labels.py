@@ -29,9 +29,12 @@ class Labels:
             )
             return jnp.where(jnp.asarray(self.values)[index] == groups, index, -1)
         seen, codes = encode(groups, None, rows)
-        place = {label: i for i, label in enumerate(self.values.tolist())}
+        known, given = self.values, seen.values
+        if known.dtype.kind == given.dtype.kind in "mM":  # times compare in one unit
+            known, given = (a.astype(np.result_type(known, given)) for a in (known, given))
+        place = {label: i for i, label in enumerate(known.tolist())}
         try:
-            return np.array([place[label] for label in seen.values.tolist()], int)[codes]
+            return np.array([place[label] for label in given.tolist()], int)[codes]
         except KeyError as error:
             raise ValueError(f"groups holds {error}, which is not among fit.groups.") from None
 

@@ -68,6 +68,15 @@ def _triangle(A: Array) -> Array:
     return compress(Rows(A, jnp.zeros_like(A[:, 0]))).R[:-1]
 
 
+def _invertible_root(A: Array, eps: float) -> Array:
+    """The triangle of A, and of a row as large as its columns for each direction that it lacks."""
+    R = linalg.qr(A)[1]
+    sizes = jnp.where(R.any(0), length(R.T), 1)
+    values, vectors = linalg.svd(R / sizes)
+    lacking = jnp.where(values[:, None] < 32 * eps, hermitian(vectors) * sizes, 0)
+    return linalg.qr(jnp.concatenate([R, lacking]))[1]
+
+
 def gather(data: Data, model: Model) -> Pool:
     X, y, size, p = data.X, data.y, model.total(data.live.sum()), data.X.shape[-1]
     counts, scatter = data.live, []
@@ -84,11 +93,8 @@ def gather(data: Data, model: Model) -> Pool:
     if model.axes:  # each device puts its triangle in a slot of its own
         slots = jnp.arange(lax.axis_size(model.axes)) == lax.axis_index(model.axes)
         pooled = _triangle(model.total(slots[:, None, None] * pooled).reshape(-1, p))
-    # A ridge at the level of rounding keeps the basis invertible, and squashes what nothing sees.
-    sizes = length(pooled.T)
-    ridge = jnp.concatenate([pooled, jnp.diag(jnp.where(sizes > 0, 32 * model.eps * sizes, 1))])
-    blocks = [block for block in jnp.split(ridge, [model.given], axis=1) if block.size]
-    root = block_diag(*(linalg.qr(block)[1] for block in blocks))
+    blocks = [block for block in jnp.split(pooled, [model.given], axis=1) if block.size]
+    root = block_diag(*(_invertible_root(block, model.eps) for block in blocks))
     basis = linalg.upper_inverse(root)
     gram = hermitian(pooled @ basis) @ (pooled @ basis)
     learned = jnp.arange(p) >= model.given

@@ -8,7 +8,9 @@ from jax import Array, lax
 
 from jaxest.core import linalg
 from jaxest.core.arrays import abs2, hermitian
-from jaxest.core.sums import UNROLLED, column_sum
+from jaxest.core.product import matmul, matvec
+from jaxest.core.rank import CUTOFF
+from jaxest.core.sums import UNROLLED, column_sum, length
 from jaxest.tuning.evidence import Data, Model, deviance
 
 GRID = 24
@@ -30,11 +32,12 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
             ).sum()
         )
         X, y = T[flat:, flat:-1], T[flat:, -1]
-    values, vectors = linalg.svd(hermitian(X[:q]))
-    gains, squares = values**2, abs2(column_sum(jnp.conj(vectors) * y[:q, None]))
-    rest, dimension, top = abs2(y[q:]).sum(), data.nobs - flat, gains.max()
-    seen, top = gains > 4 * q * jnp.finfo(gains.dtype).eps * top, jnp.where(top > 0, top, 1)
-    gains = jnp.where(seen, gains / top, 0)
+    gains, squares, rest, is_accurate = _spectrum(X[:q], y)
+    seen, dimension = gains > 0, data.nobs - flat
+    # The search is on numbers of order 1, whatever the units.
+    top, total = gains.max(), rest + squares.sum()
+    top, unit = jnp.where(top > 0, top, 1), jnp.where(model.learn_scale & (total > 0), total, 1)
+    gains, squares, rest = gains / top, squares / unit, rest / unit
 
     def terms(variance: Array, group: int = 1) -> tuple[Array, Array]:
         totals = 1 + variance * gains
@@ -53,11 +56,7 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
 
     # Past this, the prior explains every direction many times over.
     floor = jnp.where(dimension > seen.sum(), 1e-32, 1e-10) * squares.sum()
-    least = (
-        jnp.maximum(rest + jnp.where(seen, 0, squares).sum(), floor) / dimension
-        if model.learn_scale
-        else 1
-    )
+    least = jnp.maximum(rest, floor) / dimension if model.learn_scale else 1
     spacing = jnp.log1p(10 * jnp.where(seen, (1 + squares / least) / gains, 0).max()) / (GRID - 1)
 
     group = FACTORS if q <= UNROLLED else 1
@@ -74,7 +73,24 @@ def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]
     bracket = jnp.maximum(u - spacing, 0), u, u + spacing
     _, u, _ = lax.fori_loop(0, NEWTON_STEPS, newton, bracket)
     growth, rss = terms(jnp.expm1(u))
+    rss = rss * unit
     scale = rss / dimension if model.learn_scale else jnp.ones(())
     total = deviance(logdet + growth, rss, dimension, scale, jnp.iscomplexobj(X))
     optimal = jnp.where(u == 0, slope(u) > -1e-5, abs(slope(u)) < 1e-5)
-    return jnp.expm1(u) / top, scale, total, optimal & jnp.isfinite(total)
+    return jnp.expm1(u) / top, scale, total, optimal & is_accurate & jnp.isfinite(total)
+
+
+def _spectrum(X: Array, y: Array) -> tuple[Array, Array, Array, Array]:
+    """The eigenvalues of XXᴴ, |y|² along each eigenvector and beyond, and whether those hold.
+
+    Rotating the columns keeps small ones accurate beside huge ones, so a direction counts as zero
+    only if the columns cancel in it.
+    """
+    values, V = linalg.svd(X)
+    eps, sizes = jnp.finfo(values.dtype).eps, length(X.T)
+    seen = values > CUTOFF * eps * column_sum(abs(V) * sizes[:, None])
+    U = matmul(X, V) * jnp.where(seen, 1 / values, 0)
+    along = column_sum(jnp.conj(U) * y[: len(X), None])
+    rest = abs2(y[: len(X)] - matvec(U, along)).sum() + abs2(y[len(X) :]).sum()
+    is_accurate = abs(matmul(hermitian(U), U) - jnp.diag(seen.astype(U.dtype))).max() < 1e-6
+    return jnp.where(seen, values**2, 0), abs2(along), rest, is_accurate

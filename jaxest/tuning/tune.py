@@ -78,7 +78,7 @@ def tune_prior(
     """
     check_choice("method", method, ("ml", "reml"))
     given = Problem(X, y, weights, where, noise, prior_mean=prior_mean)
-    problem, options = check(given, nan_policy, axis, required=("y",))
+    problem, options = check(given, nan_policy, axis, ("y",), groups)
     table = grouping.check(groups, num_groups, problem, y)
     batch = batch_of(problem) if table is None else (len(table.segments.sizes),)
     pooled = bool(batch) if pooled is None else pooled

@@ -110,6 +110,26 @@ def test_uneven_groups_are_masked_fits(rng):
         )
 
 
+def test_a_double_design_beside_traced_labels_alone(rng):
+    k, y, groups = np.arange(40), normal(rng, 40), np.arange(40) % 2
+
+    @jax.jit
+    def slopes(groups):
+        rows, labels = (line(1.7e9 + k), y), {"groups": groups, "num_groups": 2}
+        return jaxest.lse(*rows, **labels).coef[1, 1], jaxest.rolling(
+            *rows, window=20, **labels
+        ).coef[-1, 1]
+
+    assert_close(slopes(groups), np.polyfit(k[1::2], y[1::2], 1)[0], 1e-5)
+
+
+def test_dates_match_in_any_unit():
+    X, days = np.ones((3, 1)), np.array(["2020-01-01", "2020-01-01", "2020-01-02"], "M8[D]")
+    for fitted, asked in ("ns", "us"), ("us", "D"), ("D", "ns"):
+        fit = jaxest.lse(X, [1, 2, 3], groups=days.astype(f"M8[{fitted}]"))
+        assert_close(fit.predict(X, groups=days.astype(f"M8[{asked}]")), [1.5, 1.5, 3])
+
+
 def test_a_table_past_the_limit_is_refused_at_once():
     y = np.broadcast_to(1.0, 2_000_000_001)
     with pytest.raises(ValueError, match="at most 2000000000 rows"):

@@ -229,6 +229,40 @@ def test_what_the_designs_cannot_tell_apart(rng):
     assert tune_prior(X, y, prior="diagonal").determined
 
 
+@pytest.mark.parametrize("method", ["ml", "reml"])
+def test_a_full_set_of_dummies_changes_no_prediction(rng, method):
+    for _ in range(6):
+        d = rng.integers(2, size=(COUNT, N))
+        X, y = (
+            np.stack([d**0, d, 1 - d], -1) * 1.0,
+            normal(rng, COUNT, 1) + d + normal(rng, COUNT, N),
+        )
+        with pytest.warns(jaxest.EstimationWarning, match="undetermined"):
+            tuned = tune_prior(X, y, method=method)
+        plain = tune_prior(X[..., :2], y, method=method)
+        assert tuned.converged and abs(tuned.fit.coef).max() < 10
+        assert_close(tuned.fit.predict(X), plain.fit.predict(X[..., :2]), 1e-5)
+        assert abs(tuned.log_evidence - plain.log_evidence) < (1e-6 if method == "ml" else 2)
+
+
+def test_an_isotropic_prior_on_columns_and_responses_of_any_size(rng):
+    X = normal(rng, 32, 30, 4)
+    y = X @ [1, 2, -3, 1] + 0.1 * normal(rng, 32, 30)
+    X[np.arange(32), :, np.arange(32) % 4] *= np.geomspace(1, 1e20, 32)[:, None]
+    tuned = tune_prior(X, y, pooled=False)
+    assert tuned.converged.all() and (tuned.scale < 0.03).all()
+    assert_close(tuned.log_evidence, tuned.fit.log_evidence, 1e-9)
+    for change in 0.99, 1.01:
+        other = jaxest.lmmse(
+            X, y, noise=jaxest.Isotropic(tuned.scale), prior=jaxest.Isotropic(change * tuned.params)
+        )
+        assert (other.log_evidence < tuned.log_evidence).all()
+    for size in 1e-100, 1e100:
+        assert_each_close(
+            tune_prior(X, size * y, pooled=False).params / size**2, tuned.params, 1e-8
+        )
+
+
 def test_a_run_that_does_not_converge_says_so(rng):
     X, y, _ = simulate(rng, np.eye(P))
     with pytest.warns(jaxest.EstimationWarning, match="did not converge"):

@@ -14,7 +14,7 @@ from jaxest.core.cpu.planning import Layout, Operand, Part, across_problems, pla
 from jaxest.core.cpu.projection import orthogonalise
 from jaxest.core.cpu.target import block_rows
 from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
-from jaxest.core.entries import epsilon, full, larger, unit
+from jaxest.core.entries import full, larger, tiny, unit
 from jaxest.core.route import cores
 
 CHOLESKY, DIVIDE, QR, SVD, ABSORPTION = range(5)
@@ -62,7 +62,8 @@ def _singular_values(job: Any) -> None:
     for i in range(p):
         for j in range(p):
             W[i, j] = W[i, j] * unit(size)
-    rank.singular_vectors(W, job.square, epsilon(size) / 64)
+    # Small columns are rotated too, as far as products of their squares stay in range.
+    rank.singular_vectors(W, job.square, tiny(size) ** 0.25)
     for j in range(p):
         values[j] = algebra.length(W, j, p) / unit(size)
 

@@ -9,6 +9,7 @@ nav:
   - tuning.md
   - jax.md
   - large-data.md
+  - gpu.md
   - accuracy.md
   - speed.md
   - migrating.md

@@ -92,8 +92,8 @@ class BatchedPrimitive:
         primitive.multiple_results = True
         primitive.def_impl(self._run)
         primitive.def_abstract_eval(self._abstract)
-        mlir.register_lowering(primitive, functools.partial(self._lower, False))
-        mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cpu")
+        for platform in None, "cpu", "cuda":
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
         if selective:
@@ -128,10 +128,16 @@ class BatchedPrimitive:
         return [any(read)] * len(equation.invars), marked if any(read) else None
 
     def _lower(
-        self, on_cpu: bool, context: Any, *values: Any, tree: Any, ndim: int, unread: Any
+        self, platform: str | None, context: Any, *values: Any, tree: Any, ndim: int, unread: Any
     ) -> Any:
-        chosen = route.choose(on_cpu, context.module_context.lowering_parameters.for_export)
-        double = chosen.on_cpu or any(aval.dtype.char in "dD" for aval in context.avals_in)
+        backend, parameters = (
+            context.module_context.backend,
+            context.module_context.lowering_parameters,
+        )
+        chosen = route.choose(platform, backend.devices() if backend else (), parameters.for_export)
+        double = chosen != route.PORTABLE or any(
+            aval.dtype.char in "dD" for aval in context.avals_in
+        )
 
         def flat(*leaves: Array) -> list[Array]:
             operands = tree.unflatten(leaves)

@@ -49,7 +49,8 @@ def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> A
     a, b = operands
     batch, (i, k), j = batch_shape(operands, ndim), a.shape[-2:], b.shape[-1]
     reuse = math.prod(batch) // min(math.prod(x.shape[:ndim]) for x in operands)
-    if reuse < UNROLLED or k == 1:
+    # On a GPU, a short sum fuses at no cost, and JAX 0.10 can fail to compile it as a product.
+    if reuse < UNROLLED or k <= (1 if route.on_cpu else UNROLLED):
         if 0 < k <= UNROLLED:
             product = total(a[..., m, None] * b[..., m, None, :] for m in range(k))
             # XLA would recompute these sums for each entry of an outer product that they feed.

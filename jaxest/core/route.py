@@ -1,7 +1,8 @@
-"""Which code runs a primitive: the CPU's kernels, or the portable route in plain JAX."""
+"""Which code runs a primitive: the CPU's kernels, the GPU's, or the portable route in plain JAX."""
 
 import importlib
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,13 @@ from jax import Array
 class Route(NamedTuple):
     on_cpu: bool
     chunk_bytes: int  # of temporaries, for the problems that plain JAX works on together
+    double_sums: bool = False  # the portable route sums single precision in double
+    has_mosaic: bool = False
 
     def kernels(self, module: str, xp: Any) -> Any:
-        """A module of `core.cpu`, imported only now because it loads Numba. None off the CPU."""
+        """That module of `core.cpu` or `core.gpu`, if any. They load Numba and Pallas, slowly."""
+        if self.has_mosaic and module == "drivers":
+            return importlib.import_module("jaxest.core.gpu.drivers")
         if not self.on_cpu:
             return None
         if xp is not np and not importlib.import_module("jaxest.core.cpu.ffi").is_available():
@@ -33,11 +38,18 @@ def cores() -> int:
 CPU = Route(on_cpu=True, chunk_bytes=min(16, cores()) * (2 << 20))  # they stay in the cache
 HOST = CPU  # for NumPy arrays
 PORTABLE = Route(on_cpu=False, chunk_bytes=2 << 30)
+CUDA = PORTABLE._replace(double_sums=True)  # every NVIDIA card has double precision
+MOSAIC = CUDA._replace(has_mosaic=True)
+MOSAIC_CARDS = ("9.0", "10.0")  # compute capabilities. For others, its compiler can abort.
 
 
-def choose(on_cpu: bool, for_export: bool) -> Route:
+def choose(platform: str | None, devices: Sequence[Any], for_export: bool) -> Route:
     """An exported program must run where the kernels are not."""
     forced = os.environ.get("JAXEST_ROUTE", "")
     if forced not in ("", "portable"):
         raise ValueError(f"JAXEST_ROUTE must be 'portable' or unset, not {forced!r}.")
-    return CPU if on_cpu and not for_export and not forced else PORTABLE
+    if platform == "cuda":
+        cards = {getattr(device, "compute_capability", None) for device in devices}
+        supported = len(cards) == 1 and cards.pop() in MOSAIC_CARDS
+        return MOSAIC if supported and not for_export and not forced else CUDA
+    return CPU if platform == "cpu" and not for_export and not forced else PORTABLE

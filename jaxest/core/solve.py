@@ -50,7 +50,7 @@ def _implementation(
     )
     if not names:
         members = {}
-    elif kernels is not None and kernels.suit(rows):
+    elif kernels is not None and kernels.suit(rows, prior):
         members = kernels.solve(rows, prior, names)
     else:
         members = portable.solve(rows, prior, names, route)

@@ -279,7 +279,7 @@ def test_failed_problems_add_nothing_to_shared_gradients(rng, estimator):
 
 
 @pytest.mark.skipif(
-    not route.choose(jax.default_backend() == "cpu", False).on_cpu,
+    not route.choose(jax.default_backend(), (), False).on_cpu,
     reason="the portable route forms each problem's Q, a chunk at a time",
 )
 def test_backward_pass_does_not_copy_a_shared_design():

@@ -10,10 +10,11 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from numba import types
 from numba.core import compiler
 
-from jaxest.core import algebra, entries, rank
+from jaxest.core import algebra, entries, rank, steps
 from jaxest.core.cpu import target
 from jaxest.core.cpu.lanes import Builder, Lanes, Value, define
 
@@ -34,7 +35,10 @@ def subroutine(function: F, attributes: tuple[str, ...] = ("optsize",)) -> F:
     def result(first: Any, *_: Any) -> Any:
         if annotation in _RESULTS:
             return _RESULTS[annotation]
-        return Lanes(getattr(first, "entry", first).real, flags=annotation is entries.Condition)
+        return Lanes(
+            np.finfo(getattr(first, "entry", first).number).dtype,
+            flags=annotation is entries.Condition,
+        )
 
     def lower(context: Any, builder: Builder, signature: Any, args: Any) -> Value:
         library = context.active_code_library
@@ -67,7 +71,7 @@ def never_inlined(function: F) -> F:
     return subroutine(function, ("optsize", "noinline"))
 
 
-for _module in algebra, rank:
+for _module in algebra, rank, steps:
     for _, _function in inspect.getmembers(_module, inspect.isfunction):
         if _function.__module__ == _module.__name__:
             subroutine(_function)

@@ -14,13 +14,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxest.core import fields
 from jaxest.core.arrays import namespace
 from jaxest.core.cpu import fit
 from jaxest.core.cpu.job import INPUT, OUTPUT, STREAMED, Job
 from jaxest.core.cpu.launch import launch
-from jaxest.core.cpu.planning import Axis, Grid, Layout, Operand, Part, batch_axes, plan
+from jaxest.core.cpu.planning import Axis, Grid, Layout, Operand, batch_axes, plan
 from jaxest.core.cpu.rows import RUN, field_values, row_shape
 from jaxest.core.cpu.target import block_rows, lane_count
+from jaxest.core.entries import Part
+from jaxest.core.fields import ROWS
 from jaxest.core.route import cores
 from jaxest.core.types import PER_DESIGN, Prior, Rows, Triangle, member_type
 
@@ -28,7 +31,6 @@ WIDEST = 256  # columns. Past that, the working matrices outgrow the cache and L
 RESPONSES = 32  # that a lane takes at a time
 COUNTABLE = 1 << 24  # rows that a lane can count in single precision
 SPLIT_CYCLES = 200_000  # what the further calls cost when rows are split
-ROWS = ("X", "y", "weights", "mask", "ones", "index")
 Members = dict[str, Any]
 
 
@@ -45,39 +47,24 @@ class Request(NamedTuple):
     cores: int
 
 
-def suit(rows: Rows) -> bool:
+def suit(rows: Rows, prior: Prior | None = None) -> bool:
     return rows.X.shape[-1] <= WIDEST
 
 
 def triangle(rows: Rows, wanted: tuple[str, ...]) -> Members:
-    return _run(
-        sources_of(rows, {}),
-        Request(rows.dtype, rows.reading.omit_nan, rows.reading.with_ones, wanted, cores()),
-    )
+    request = Request(rows.dtype, rows.reading.omit_nan, rows.reading.with_ones, wanted, cores())
+    return _run(sources_of(rows, fields.inputs(rows, None)), request)
 
 
 def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...]) -> Members:
-    others = {}
-    if prior is not None:
-        root = "root_diagonal" if prior.is_diagonal else "root"
-        others = {root: prior.root, "flat": prior.flat, "mean": prior.mean}
     has_constant = "spread" in wanted or "centre" in wanted
-    sources = sources_of(rows if has_constant else rows._replace(constant=None), others)
-    return _run(sources, Request(rows.dtype, rows.reading.omit_nan, has_constant, wanted, cores()))
+    arrays = fields.inputs(rows if has_constant else rows._replace(constant=None), prior)
+    request = Request(rows.dtype, rows.reading.omit_nan, has_constant, wanted, cores())
+    return _run(sources_of(rows, arrays), request)
 
 
-def sources_of(rows: Rows, others: dict[str, Any]) -> dict[str, Source]:
+def sources_of(rows: Rows, arrays: dict[str, Any]) -> dict[str, Source]:
     """The kernel reads booleans and single precision as they are, and at any strides."""
-    arrays = (
-        dict(
-            zip(
-                (*ROWS, "given_status"),
-                (*rows[:4], rows.constant, rows.index, rows.status),
-                strict=True,
-            )
-        )
-        | others
-    )
     dtype, axis, sources = rows.dtype, rows.reading.axis, {}
     for name, array in arrays.items():
         if array is None:
@@ -142,7 +129,9 @@ def _by_runs(sources: dict[str, Source], request: Request, runs: int) -> Members
         mask=xp.broadcast_to((counted["nobs"] > 0)[..., None], stack.X.shape[:-1])
     )
     others = {k: v for k, v in sources.items() if k not in (*ROWS, "given_status")}
-    members = _run(sources_of(stack, {}) | others, request._replace(omit_nan=False))
+    members = _run(
+        sources_of(stack, fields.inputs(stack, None)) | others, request._replace(omit_nan=False)
+    )
     for name in {"nobs", "log_weights"} & set(members):
         members[name] = xp.broadcast_to(counted[name], members[name].shape)
     return members
@@ -237,44 +226,22 @@ def _fields(layouts: dict[str, Layout], request: Request, grid: Grid) -> dict[st
     # The blocks of one column: with a row in each lane, and with a response in each.
     packed, blocks = (projects * max(1, -(-n // size)) for size in (height * L, height))
     levels = 0 if projects else (max(n - 1, 0) // RUN).bit_length()
-    shapes = {
-        "root inverse N factor": (p, p),
-        "mean z coef shift": (k, p),
-        "flat sizes basis_sizes null": (1, p),
-        "scales row": (1, width),
+    dtype, omit_nan, has_constant, *_ = request
+    return {
+        **field_values(
+            layouts, request.wanted, dtype, omit_nan, has_constant, 0 if projects else k
+        ),
+        **fields.of_solution(p, has_constant, k, {*layouts, *wanted}),
+        "needs_residual": not wanted <= {"coef", "shift", "status", *PER_DESIGN},
+        "design_items": projects * grid.extents(L)[grid.lane_axis],
+        "design": 0,
+        "scales": (1, width),
         "origins": (2, 1),
-        "centre spread misfit_norm rss residual_norm misfit rounding status": (k, 1),
-        "design_status inflation logdet cond rank": (1, 1),
+        "columns": Part("T", 0, 0, (m + 1, m)),
+        "stack": (levels * (m + 1), width),
+        "Q": (m * packed, height),
+        "roots": (packed, height),
+        "Y": (blocks, height),
+        "series": Part("Y", 0, 0, (1, height)),
+        "sums": (2, m + 1),
     }
-    values = {name: shape for names, shape in shapes.items() for name in names.split()}
-    loaded = field_values(
-        layouts, request.dtype, request.omit_nan, request.has_constant, 0 if projects else k
-    )
-    return (
-        values
-        | loaded
-        | {
-            "has_prior": "flat" in layouts,
-            "diagonal": "root_diagonal" in layouts,
-            "solves": not wanted <= set(Triangle._fields),
-            "needs_residual": not wanted <= {"coef", "shift", "status", *PER_DESIGN},
-            "design_items": projects * grid.extents(L)[grid.lane_axis],
-            "design": 0,
-            "T": (m + 1, width),
-            "R": Part("T", 0, 0, (m + 1, p)),
-            "columns": Part("T", 0, 0, (m + 1, m)),
-            "constant": Part("T", 0, p, (1, m + 1), column_step=(1, 0)),
-            "c": Part("T", 0, m, (m + 1, k)),
-            "projection": Part("T", 0, m, (k, m + 1), (0, 1), (1, 0)),
-            "root_diagonal": Part("root", 0, 0, (1, p), column_step=(1, 1)),
-            "stack": (levels * (m + 1), width),
-            "Q": (m * packed, height),
-            "roots": (packed, height),
-            "Y": (blocks, height),
-            "series": Part("Y", 0, 0, (1, height)),
-            "sums": (2, m + 1),
-            "P": (p + 1, p + k),
-            "Pc": Part("P", 0, p, (p + 1, k)),
-            "work": (m + 1, 1),
-        }
-    )

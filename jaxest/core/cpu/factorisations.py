@@ -10,11 +10,11 @@ from jaxest.core.cpu.compiler import subroutine
 from jaxest.core.cpu.job import INPUT, OUTPUT, Field, Job, Kernel, fields
 from jaxest.core.cpu.launch import launch
 from jaxest.core.cpu.memory import record_at
-from jaxest.core.cpu.planning import Layout, Operand, Part, across_problems, plan
+from jaxest.core.cpu.planning import Layout, Operand, across_problems, plan
 from jaxest.core.cpu.projection import orthogonalise
 from jaxest.core.cpu.target import block_rows
 from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
-from jaxest.core.entries import full, larger, tiny, unit
+from jaxest.core.entries import Part, full, larger, tiny, unit
 from jaxest.core.route import cores
 
 CHOLESKY, DIVIDE, QR, SVD, ABSORPTION = range(5)

@@ -2,17 +2,19 @@
 
 from typing import Any
 
+from jaxest.core import steps
 from jaxest.core.algebra import set_diagonal
-from jaxest.core.cpu import projection, rows, solution
+from jaxest.core.cpu import projection, rows
 from jaxest.core.cpu.compiler import subroutine
 from jaxest.core.cpu.job import FLOAT64, Field, Kernel, fields
+from jaxest.core.cpu.lanes import lane_bits
 from jaxest.core.cpu.memory import address_of, lane_count, record_at, words_at
 from jaxest.core.cpu.target import VECTOR_BYTES
 from jaxest.core.cpu.transfer import load_number
 from jaxest.core.cpu.worker import advance, join, load_inputs, seek, store_outputs
 
 FIELDS = {
-    **fields(Field.INTEGER, "has_prior diagonal solves"),
+    **fields(Field.INTEGER, "has_prior has_mean diagonal solves wants_factor wants_logdet"),
     # A problem whose rank is in doubt takes these with it, and the tallies of its rows.
     **fields(Field.NUMBERS, "T c columns R constant projection root root_diagonal mean centre"),
     **fields(Field.REALS, "flat sizes spread design_status"),
@@ -48,11 +50,11 @@ def fit(shared: Any) -> None:
             else:
                 rows.reduce(job)
             if job.solves:
-                doubtful = solution.solve(job) & (1 << min(L, job.lanes)) - 1
+                doubtful = lane_bits(steps.solve(job)) & (1 << min(L, job.lanes)) - 1
                 if doubtful and (job.design_items or 2 * count_bits(doubtful) > min(L, job.lanes)):
-                    solution.reveal_rank(job)
+                    steps.reveal_rank(job)
                     doubtful = 0
-                solution.finish(job)
+                steps.finish(job)
             store_outputs(job, -1)
         for lane in range(L if doubtful or not more else 0):
             if doubtful >> lane & 1:
@@ -62,8 +64,8 @@ def fit(shared: Any) -> None:
             if waiting == L or (waiting and not more):
                 for spare in range(waiting, L):
                     copy_lane(queue, 0, queue, spare)
-                solution.reveal_rank(queue)
-                solution.finish(queue)
+                steps.reveal_rank(queue)
+                steps.finish(queue)
                 for i in range(waiting):
                     seek(queue, origins[i] // L)
                     store_outputs(queue, i * L + origins[i] % L)

@@ -9,14 +9,14 @@ import numpy as np
 from jaxest.core.algebra import set_diagonal
 from jaxest.core.cpu import drivers, rows
 from jaxest.core.cpu.job import ABSENT, INPUT, STREAMED, STREAMED_OUTPUT, Field, Job, Kernel, fields
-from jaxest.core.cpu.lanes import times_or_zero
 from jaxest.core.cpu.launch import launch
 from jaxest.core.cpu.memory import block_height, record_at, set_column
-from jaxest.core.cpu.planning import Layout, Operand, Part, across_problems, plan
+from jaxest.core.cpu.planning import Layout, Operand, across_problems, plan
 from jaxest.core.cpu.target import block_rows
 from jaxest.core.cpu.transfer import store
 from jaxest.core.cpu.worker import advance, join, load_inputs
-from jaxest.core.entries import conj, less
+from jaxest.core.entries import Part, conj, less, times_or_zero
+from jaxest.core.fields import ROWS, inputs
 from jaxest.core.route import cores
 from jaxest.core.types import Rows
 
@@ -70,7 +70,8 @@ def suit(given: Rows) -> bool:
 
 def run(at: Any, cotangents: Any, wanted: tuple[str, ...]) -> dict[str, Any]:
     others = {"coef": at.coef, "scale": at.scale, "live": at.live} | cotangents._asdict()
-    sources = drivers.sources_of(at.rows._replace(status=None, constant=None), others)
+    arrays = inputs(at.rows._replace(status=None, constant=None), None) | others
+    sources = drivers.sources_of(at.rows, arrays)
     layouts = tuple((name, source.layout) for name, source in sources.items())
     job = _job(layouts, at.rows.dtype, at.rows.reading.omit_nan, wanted, cores())
     return dict(
@@ -80,20 +81,20 @@ def run(at: Any, cotangents: Any, wanted: tuple[str, ...]) -> dict[str, Any]:
 
 @functools.lru_cache(64)
 def _job(
-    inputs: tuple[tuple[str, Layout], ...],
+    given: tuple[tuple[str, Layout], ...],
     dtype: np.dtype,
     omit_nan: bool,
     wanted: tuple[str, ...],
     cores: int,
 ) -> Job:
-    layouts, height = dict(inputs), block_rows(dtype)
+    layouts, height = dict(given), block_rows(dtype)
     *own, n, p = layouts["X"].shape
     batch = np.broadcast_shapes(*(layout.shape[: len(own)] for layout in layouts.values()))
-    operands = {name: Operand(a, STREAMED if name in drivers.ROWS else INPUT) for name, a in inputs}
+    operands = {name: Operand(a, STREAMED if name in ROWS else INPUT) for name, a in given}
     for name in wanted:
         shape = (*batch, n, p) if name == "dX" else (*batch, n)
         operands[name] = Operand(Layout.dense(shape, dtype), STREAMED_OUTPUT)
-    values = rows.field_values(layouts, dtype, omit_nan, False, 1) | {
+    values = rows.field_values(layouts, wanted, dtype, omit_nan, False, 1) | {
         "coef": (1, p),
         "scale": (1, 1),
         "live": (1, 1),

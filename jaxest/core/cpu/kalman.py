@@ -10,11 +10,11 @@ from jaxest.core.cpu import threads
 from jaxest.core.cpu.compiler import subroutine
 from jaxest.core.cpu.job import INPUT, OUTPUT, STREAMED, STREAMED_OUTPUT, Field, Job, Kernel, fields
 from jaxest.core.cpu.memory import block_height, record_at
-from jaxest.core.cpu.planning import Layout, Operand, Part, across_problems, plan
+from jaxest.core.cpu.planning import Layout, Operand, across_problems, plan
 from jaxest.core.cpu.target import block_rows
 from jaxest.core.cpu.transfer import load, store
 from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
-from jaxest.core.entries import conj, full, log, real, sqrt, where
+from jaxest.core.entries import Part, conj, full, log, real, sqrt, where
 from jaxest.core.route import cores
 
 FIELDS = {

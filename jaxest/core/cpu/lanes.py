@@ -61,8 +61,11 @@ def define(function: Any, typer: Callable[..., Any], lower: Any, *patterns: Any)
         lower_builtin(function, *pattern)(lower)
 
 
-def builtin(result: Any) -> Callable[[Any], Any]:
-    """Make `emit(builder, argument types, *arguments)` a function that only Numba can call."""
+def builtin(result: Any, name: Any = None) -> Callable[[Any], Any]:
+    """Make `emit(builder, argument types, *arguments)` a function that Numba can call.
+
+    It is called by its own name, or as the function of `core.entries` that is given.
+    """
 
     def register(emit: Any) -> Any:
         def lower(context: Any, builder: Builder, signature: Any, args: Any) -> Value:
@@ -70,7 +73,7 @@ def builtin(result: Any) -> Callable[[Any], Any]:
             return context.get_dummy_value() if value is None else value
 
         typer = (lambda *_: result) if isinstance(result, types.Type) else result
-        define(emit, typer, lower, [types.VarArg(types.Any)])
+        define(name or emit, typer, lower, [types.VarArg(types.Any)])
         return emit
 
     return register
@@ -296,6 +299,28 @@ def _log(builder: Builder, a: Number) -> Number:
     return Number(llvm_call(builder, "fmuladd", series, s, whole))
 
 
+@_operation(entries.total, 1, reduces=True)
+def _total(builder: Builder, a: list[Number]) -> Number:
+    return _tree(functools.partial(_add, builder), a)
+
+
+@_operation(entries.peak, 1, real=True, reduces=True)
+def _peak(builder: Builder, a: list[Number]) -> Number:
+    return _tree(functools.partial(_larger, builder), [_magnitude(builder, row) for row in a])
+
+
+@_operation(entries.is_nan, 1, flags=True)
+def _is_nan(builder: Builder, a: Number) -> Number:
+    return Number(builder.fcmp_unordered("uno", a.re, a.re if a.im is None else a.im))
+
+
+@_operation(entries.times_or_zero, 2)
+def _times_or_zero(builder: Builder, weight: Number, a: Number) -> Number:
+    zero = weight.re.type(None)
+    in_use = builder.fcmp_unordered("!=", weight.re, zero)
+    return a.map(lambda part: builder.select(in_use, builder.fmul(weight.re, part), zero))
+
+
 def _of_precision(name: str) -> Any:
     return lambda context, builder, signature, args: ir.DoubleType()(
         float(getattr(np.finfo(signature.args[0].real), name))
@@ -336,29 +361,10 @@ def _across_lanes(function: Any, builder: Builder, a: Number) -> Number:
     return a
 
 
-def _emitted(emit: Any, arity: int = 1, **kind: bool) -> Any:
+def _emitted(emit: Any) -> Any:
     """A function that only Numba can call."""
-    return _operation(emit, arity, **kind)(emit)
+    return _operation(emit, 1)(emit)
 
 
 sum_of_lanes = _emitted(lambda builder, a: _across_lanes(_add, builder, a))
 largest_lane = _emitted(lambda builder, a: _across_lanes(_larger, builder, a))
-total = _emitted(lambda builder, a: _tree(functools.partial(_add, builder), a), reduces=True)
-is_nan = _emitted(
-    lambda builder, a: Number(builder.fcmp_unordered("uno", a.re, a.re if a.im is None else a.im)),
-    flags=True,
-)
-
-
-@functools.partial(_emitted, real=True, reduces=True)
-def peak(builder: Builder, a: list[Number]) -> Number:
-    """The largest magnitude in a column."""
-    return _tree(functools.partial(_larger, builder), [_magnitude(builder, row) for row in a])
-
-
-@functools.partial(_emitted, arity=2)
-def times_or_zero(builder: Builder, weight: Number, a: Number) -> Number:
-    """The product, but 0 for a weight of 0 whatever a is."""
-    zero = weight.re.type(None)
-    in_use = builder.fcmp_unordered("!=", weight.re, zero)
-    return a.map(lambda part: builder.select(in_use, builder.fmul(weight.re, part), zero))

@@ -11,9 +11,9 @@ from jaxest.core.cpu.compiler import subroutine
 from jaxest.core.cpu.job import INPUT, OUTPUT, Field, Job, Kernel, fields
 from jaxest.core.cpu.launch import launch
 from jaxest.core.cpu.memory import record_at
-from jaxest.core.cpu.planning import Layout, Operand, Part, across_problems, plan
+from jaxest.core.cpu.planning import Layout, Operand, across_problems, plan
 from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
-from jaxest.core.entries import conj, full
+from jaxest.core.entries import Part, conj, full
 from jaxest.core.route import cores
 
 WIDEST = 64  # columns. Past that, the library's products are faster.

@@ -19,6 +19,7 @@ from numba.extending import (
     register_model,
 )
 
+from jaxest.core import entries
 from jaxest.core.cpu.lanes import Builder, Lanes, Value, builtin, define, splat, unpack, vectors_of
 from jaxest.core.cpu.target import block_rows
 
@@ -145,9 +146,8 @@ def _column_places(builder: Builder, kinds: Any, matrix: Value, j: Value) -> lis
     return [place for index in indices for place in _places(builder, pair, matrix, index)]
 
 
-@builtin(lambda matrix, j: Lanes(matrix.entry.number, matrix.height))
-def column(builder: Builder, kinds: Any, *args: Value) -> Any:
-    """Column j of a matrix that has as many rows as a block."""
+@builtin(lambda matrix, j: Lanes(matrix.entry.number, matrix.height), entries.column)
+def _column(builder: Builder, kinds: Any, *args: Value) -> Any:
     return cgutils.pack_array(
         builder, list(map(builder.load, _column_places(builder, kinds, *args)))
     )

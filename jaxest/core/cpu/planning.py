@@ -21,6 +21,7 @@ from jaxest.core.cpu.job import (
     Kernel,
 )
 from jaxest.core.cpu.target import VECTOR_BYTES, lane_count
+from jaxest.core.entries import Part
 
 ELEMENTS = {"b1": BYTE, "i1": BYTE, "i4": INT32, "f4": FLOAT32, "f8": FLOAT64}
 WORTH_A_THREAD = 400_000  # cycles, which is a few times what it takes to wake one
@@ -64,18 +65,6 @@ class Operand(NamedTuple):
     role: int
     by_response: bool = False  # the matrix has a row per response, and the array one axis fewer
     gathered: bool = False  # an index names its rows, so that each is a run of its own
-
-
-class Part(NamedTuple):
-    """A matrix that lies inside another, from that one's entry (i, j) on."""
-
-    of: str
-    i: int
-    j: int
-    shape: tuple[int, int]
-    # Only a view can follow these. A step of (1, 1) is one row down and one column along.
-    row_step: tuple[int, int] = (1, 0)
-    column_step: tuple[int, int] = (0, 1)
 
 
 class Axis(NamedTuple):

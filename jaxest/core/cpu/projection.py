@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxest.core.algebra import add_exactly, negligible, set_diagonal
 from jaxest.core.cpu.compiler import subroutine
-from jaxest.core.cpu.lanes import largest_lane, peak, sum_of_lanes, times_or_zero
+from jaxest.core.cpu.lanes import largest_lane, sum_of_lanes
 from jaxest.core.cpu.memory import block_height, lane_count, packed_rows, set_packed_rows
 from jaxest.core.cpu.rows import RUN, load_block, start_tallies
 from jaxest.core.cpu.transfer import load
@@ -18,9 +18,11 @@ from jaxest.core.entries import (
     full,
     larger,
     less,
+    peak,
     real,
     sqrt,
     squares,
+    times_or_zero,
     unit,
     where,
 )

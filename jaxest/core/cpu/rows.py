@@ -1,31 +1,37 @@
-"""From an item's rows to its triangles: the one place where the CPU weights and checks rows."""
+"""From an item's rows to its triangles."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxest.core.algebra import absorb, add_exactly, merge, negligible, rotate_in, set_diagonal
+from jaxest.core.algebra import absorb, merge, rotate_in, set_diagonal
 from jaxest.core.cpu.compiler import subroutine
 from jaxest.core.cpu.gather import gather, load_positions
 from jaxest.core.cpu.job import ABSENT, Field, fields
-from jaxest.core.cpu.lanes import is_nan, peak, times_or_zero, total
-from jaxest.core.cpu.memory import block_height, column
-from jaxest.core.cpu.planning import Layout, Part
+from jaxest.core.cpu.memory import block_height
+from jaxest.core.cpu.planning import Layout
 from jaxest.core.cpu.target import block_rows
 from jaxest.core.cpu.transfer import load
-from jaxest.core.entries import any_of, epsilon, full, larger, log, sqrt, unit, where
-from jaxest.status import Status
+from jaxest.core.entries import (
+    any_of,
+    column,
+    larger,
+    peak,
+    unit,
+    where,
+)
+from jaxest.core.fields import of_rows
+from jaxest.core.steps import is_short, leaves_range, weigh
 
 # Rounding grows with the number of blocks that one triangle absorbs in sequence. So runs of this
 # many rows are absorbed apart, and their triangles are merged in pairs.
 RUN = 256
-INVALID, INF = float(Status.INVALID_COVARIANCE), float("inf")
 
 # What `load_block` needs of a job. The tallies come first.
 FIELDS = {
     **fields(Field.REALS, "nobs log_sums log_weights given_status row_status"),
-    **fields(Field.INTEGER, "n omit_nan weighted has_constant"),
+    **fields(Field.INTEGER, "n omit_nan weighted has_constant has_weights wants_logs"),
     "X": Field.NUMBERS,  # a block of its rows, as they are loaded
     "A": Field.BLOCK,
     **fields(Field.NUMBERS, "y ones"),
@@ -43,29 +49,19 @@ def row_shape(layouts: Mapping[str, Layout]) -> tuple[int, int]:
 
 def field_values(
     layouts: Mapping[str, Layout],
+    wanted: tuple[str, ...],
     dtype: np.dtype,
     omit_nan: bool,
     has_constant: bool,
     responses: int,
 ) -> dict[str, Any]:
     (n, p), height = row_shape(layouts), block_rows(dtype)
-    width = p + has_constant + responses
-    return dict.fromkeys(["nobs", "given_status", "row_status"], (1, 1)) | {
-        "log_sums": (2, 1),
-        "log_weights": Part("log_sums", 0, 0, (1, 1)),
+    return of_rows(p, has_constant, responses, height, omit_nan, {*layouts, *wanted}) | {
         "n": n,
-        "omit_nan": omit_nan,
         "weighted": omit_nan or not {"weights", "mask", "index"}.isdisjoint(layouts),
-        "has_constant": has_constant,
-        "X": (height, p),
-        "A": (width, height),
-        "y": Part("A", p + has_constant, 0, (responses, height)),
-        "ones": Part("A", p, 0, (1, height)),
-        "weights": (1, height),
         "mask": (1, height),
         "index": (1, height),
         "positions": (height, 1),
-        "peaks": (1, width),
     }
 
 
@@ -100,7 +96,8 @@ def load_block(job: Any, start: int) -> None:
         A[p] = 1.0
 
     if job.weighted:
-        weigh_block(job, start, rows)
+        load_weights(job, start, rows)
+        weigh(job, rows)
         return
     job.nobs[0] = job.nobs[0] + rows
     for i in range(rows, block_height(job)):
@@ -116,48 +113,20 @@ def load_block(job: Any, start: int) -> None:
 
 
 @subroutine
-def weigh_block(job: Any, start: int, rows: int) -> None:
-    """Leaves √w in `weights`, with 0 for an excluded row."""
-    views, X, A, W, peaks = job.views, job.X, job.A, job.weights, job.peaks
-    p, width, has_weights = X.shape[1], A.shape[0], views.weights.element != ABSENT
-    if has_weights:
+def load_weights(job: Any, start: int, rows: int) -> None:
+    """With 0 for the rows that the mask or the index excludes."""
+    views, W = job.views, job.weights
+    if job.has_weights:
         _fetch(job, views.weights, start, rows)
     else:
         W[0] = 1.0
-    if views.mask.element != ABSENT:
-        _fetch(job, views.mask, start, rows)
     for i in range(rows, block_height(job)):
         W[0, i] = 0.0
-
-    w = W[0]
     if views.mask.element != ABSENT:
-        w = where(job.mask[0] != 0.0, w, 0.0)
+        _fetch(job, views.mask, start, rows)
+        W[0] = where(job.mask[0] != 0.0, W[0], 0.0)
     if views.index.element != ABSENT:
-        w = where(job.index[0] < 0.0, 0.0, w)
-    if job.omit_nan:
-        w = where(is_nan(w) | is_nan(A[width - 1]), 0.0, w)
-        for j in range(p):
-            if any_of(is_nan(total(column(X, j)))):
-                w = where(is_nan(column(X, j)), 0.0, w)
-    job.nobs[0] = job.nobs[0] + total(where(w != 0.0, 1.0, 0.0))
-    if has_weights:
-        negative = total(where(w < 0.0, 1.0, 0.0)) > 0.0
-        job.row_status[0] = where(negative, INVALID, job.row_status[0])
-        w = sqrt(w)
-    W[0] = w
-    if has_weights and views.log_weights.element != ABSENT:
-        logs = full(job.nobs[0], 0.0)
-        for i in range(rows):
-            logs = logs + log(where(W[0, i] > 0.0, W[0, i], 1.0))
-        add_exactly(job.log_sums, 0, logs + logs)
-
-    # An excluded row may hold anything.
-    for j in range(p):
-        A[j] = a = times_or_zero(W[0], column(X, j))
-        peaks[j] = larger(peaks[j], peak(a))
-    for j in range(p, width):
-        A[j] = a = times_or_zero(W[0], A[j])
-        peaks[j] = larger(peaks[j], peak(a))
+        W[0] = where(job.index[0] < 0.0, 0.0, W[0])
 
 
 @subroutine
@@ -189,12 +158,7 @@ def reduce(job: Any) -> None:
                         stack[level * rows + i, j] = T[i, j]
 
         # Where squares leave the range, go through the rows again with each column scaled.
-        low, high = negligible(peaks[0]) / epsilon(peaks[0]), 1 / negligible(peaks[0])
-        outside = peaks[0] < 0.0
-        for j in range(width):
-            size = peaks[j]
-            outside = outside | (size > 0.0) & (size < low) | (size > high) & (size < INF)
-        if scaled or not any_of(outside):
+        if scaled or not any_of(leaves_range(peaks)):
             break
         for j in range(width):
             scales[j] = unit(peaks[j])
@@ -203,16 +167,13 @@ def reduce(job: Any) -> None:
         for i in range(rows):
             for j in range(width):
                 T[i, j] = T[i, j] / scales[j]
-    if job.has_prior and any_of((job.nobs[0] > 0.0) & (job.nobs[0] < rows - 1)):
+    if job.has_prior and any_of(is_short(job)):
         redo_short(job)
 
 
 @subroutine
 def redo_short(job: Any) -> None:
-    """With fewer rows than columns, reflections leave rounding where the triangle has zeros.
-
-    Beside a weak prior, that would pass for data. Rotations leave none.
-    """
+    """By rotations, which leave no rounding where the triangle has zeros."""
     T, other, A, row = job.T, job.P, job.A, job.row
     (rows, width), nobs, logs = T.shape, job.nobs[0], job.log_sums[0]
     short = nobs < rows - 1

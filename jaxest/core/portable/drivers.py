@@ -5,27 +5,47 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import namespace
+from jaxest.core.arrays import branch, joined, namespace, pad_end
 from jaxest.core.batches import batch_shape, map_chunks
-from jaxest.core.portable import reduction, solution
+from jaxest.core.portable import gram, reduction, solution
 from jaxest.core.route import Route
-from jaxest.core.types import Prior, Rows, design_batch, member_shapes
+from jaxest.core.types import Prior, Rows, Triangle, design_batch, member_shapes
+from jaxest.status import Status, flag
 
 Members = dict[str, Array]
 
 
 def triangle(rows: Rows, wanted: tuple[str, ...], route: Route) -> Members:
-    return _in_chunks(lambda rows, _: reduction.reduce(rows)._asdict(), rows, None, wanted, route)
+    return _in_chunks(
+        lambda rows, _: _reduce(rows, None, route)._asdict(), rows, None, wanted, route
+    )
 
 
 def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...], route: Route) -> Members:
     def members(rows: Rows, prior: Prior | None) -> Members:
-        results = solution.solve(reduction.reduce(rows), prior, design_batch(rows, prior))
+        results = solution.solve(_reduce(rows, prior, route), prior, design_batch(rows, prior))
         if {"centre", "spread"} & set(wanted):
             results["centre"], results["spread"] = reduction.spread(rows)
         return results
 
     return _in_chunks(members, rows, prior, wanted, route)
+
+
+def _reduce(rows: Rows, prior: Prior | None, route: Route) -> Triangle:
+    xp, w, nobs, p = namespace(*rows), rows.weight(), rows.nobs(), rows.X.shape[-1]
+    if route.double_sums and rows.dtype.char in "fF":
+        R, c, rest, held = gram.factors(rows)
+        if prior is not None:  # for the reason in `steps.is_short`
+            held = held & ((nobs == 0) | (nobs >= p)).all()
+        R, c, rest = branch(held, lambda: (R, c, rest), lambda: reduction.factors(rows))
+    else:
+        R, c, rest = reduction.factors(rows)
+    status = xp.zeros((1,) * nobs.ndim, np.int8) if rows.status is None else rows.status
+    if w is not None:
+        status = xp.maximum(status, flag((w < 0).any(-1), Status.INVALID_COVARIANCE))
+    R, projection = pad_end(R, -2, 1), joined([c, rest[..., None]], -1)
+    ones = R[..., p] if rows.reading.with_ones else None
+    return Triangle(R[..., :p], projection, nobs, rows.log_weights().sum(-1), status, ones)
 
 
 def _in_chunks(

@@ -10,7 +10,6 @@ from jaxest.core.arrays import (
     conj,
     hermitian,
     identity_like,
-    joined,
     loop,
     namespace,
     pad_end,
@@ -19,8 +18,7 @@ from jaxest.core.arrays import (
 from jaxest.core.portable import library
 from jaxest.core.product import matmul, matvec
 from jaxest.core.sums import BLOCK, length
-from jaxest.core.types import Rows, Triangle, used, weighted
-from jaxest.status import Status, flag
+from jaxest.core.types import Rows, used, weighted
 
 QR_ROWS = 64  # of the blocks of a long matrix. Past 128, cuSOLVER forms Q one problem at a time.
 PROJECTED_ROWS = 1 << 13  # a sum of so many errs by under √ε, which a second round removes
@@ -108,13 +106,11 @@ def absorption(A: Array, T: Array) -> Array:
     return loop(xp.zeros((), int), size, reflect, (A + zeros, zeros))[1]
 
 
-def reduce(rows: Rows) -> Triangle:
-    """A design that its responses share is factored once."""
+def factors(rows: Rows) -> tuple[Array, Array, Array]:
+    """R, Qᴴy and the norm of the rest of y. A design that its responses share is factored once."""
     xp, dtype, w = namespace(*rows), rows.dtype, rows.weight()
-    status = xp.zeros((1,) * (rows.y.ndim - 1), np.int8) if rows.status is None else rows.status
     X, y = rows.design(), xp.asarray(rows.y, dtype)
     if w is not None:
-        status = xp.maximum(status, flag((w < 0).any(-1), Status.INVALID_COVARIANCE))
         root = xp.sqrt(w)
         X, y = root[..., None] * used(w[..., None], X), root * used(w, y)
 
@@ -130,11 +126,7 @@ def reduce(rows: Rows) -> Triangle:
     # A library's long sums round more than QR may, so what they missed is projected once more.
     y = y - matvec(Q, c)
     missed = cross(Q, y[..., None], PROJECTED_ROWS)[..., 0]
-    c, rest = c + missed, length(y - matvec(Q, missed))[..., None].astype(dtype)
-    logs = rows.log_weights().sum(-1)
-    R, p = pad_end(R, -2, 1), rows.X.shape[-1]
-    ones = R[..., p] if rows.reading.with_ones else None
-    return Triangle(R[..., :p], joined([c, rest], -1), rows.nobs(), logs, status, ones)
+    return R, c + missed, length(y - matvec(Q, missed)).astype(dtype)
 
 
 def spread(rows: Rows) -> tuple[Array, Array]:

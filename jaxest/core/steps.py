@@ -1,23 +1,87 @@
-"""From an item's triangles, and its priors, to the members of a `Solution`."""
+"""What every kernel does with a problem: weigh its rows, solve its triangle, and set its status.
+
+Like `algebra`, this is one source, which Numba compiles for the CPU and JAX traces for a GPU. Each
+step works on a job, which has the settings and matrices that `core.fields` lists.
+"""
 
 from typing import Any
 
 from jaxest.core import algebra, rank
-from jaxest.core.cpu.compiler import subroutine
-from jaxest.core.cpu.job import ABSENT
-from jaxest.core.cpu.lanes import lane_bits
-from jaxest.core.entries import any_of, epsilon, full, larger, magnitude, real, sqrt, where
+from jaxest.core.entries import (
+    Condition,
+    Matrix,
+    any_of,
+    column,
+    epsilon,
+    full,
+    is_nan,
+    larger,
+    log,
+    magnitude,
+    peak,
+    real,
+    sqrt,
+    times_or_zero,
+    total,
+    where,
+)
 from jaxest.status import Status
 
-DEFICIENT, NO_DATA, NONFINITE = map(
-    float, (Status.RANK_DEFICIENT, Status.NO_DATA, Status.NONFINITE)
-)
+DEFICIENT, NO_DATA = float(Status.RANK_DEFICIENT), float(Status.NO_DATA)
+NONFINITE, INVALID = float(Status.NONFINITE), float(Status.INVALID_COVARIANCE)
 NAN, INF = float("nan"), float("inf")
 
 
-@subroutine
-def solve(job: Any) -> int:
-    """Solve as if at full rank. Returns a bit for each lane whose rank is in doubt."""
+def weigh(job: Any, rows: int) -> None:
+    """Fill the block A with √w [X 1 y], and add its rows to the tallies. Leaves √w in `weights`."""
+    X, A, W, peaks = job.X, job.A, job.weights, job.peaks
+    p, width, w = X.shape[1], A.shape[0], W[0]
+    if job.omit_nan:
+        w = where(is_nan(w) | is_nan(A[width - 1]), 0.0, w)
+        for j in range(p):
+            if any_of(is_nan(total(column(X, j)))):
+                w = where(is_nan(column(X, j)), 0.0, w)
+    job.nobs[0] = job.nobs[0] + total(where(w != 0.0, 1.0, 0.0))
+    if job.has_weights:
+        negative = total(where(w < 0.0, 1.0, 0.0)) > 0.0
+        job.row_status[0] = where(negative, INVALID, job.row_status[0])
+        w = sqrt(w)
+    W[0] = w
+    if job.has_weights and job.wants_logs:
+        logs = full(job.nobs[0], 0.0)
+        for i in range(rows):
+            logs = logs + log(where(W[0, i] > 0.0, W[0, i], 1.0))
+        algebra.add_exactly(job.log_sums, 0, logs + logs)
+
+    # An excluded row may hold anything.
+    for j in range(p):
+        A[j] = a = times_or_zero(W[0], column(X, j))
+        peaks[j] = larger(peaks[j], peak(a))
+    for j in range(p, width):
+        A[j] = a = times_or_zero(W[0], A[j])
+        peaks[j] = larger(peaks[j], peak(a))
+
+
+def leaves_range(peaks: Matrix) -> Condition:
+    """Whether a column's squares could overflow or underflow, given its largest magnitude."""
+    least = algebra.negligible(peaks[0])
+    low, high, outside = least / epsilon(peaks[0]), 1 / least, peaks[0] < 0.0
+    for j in range(peaks.shape[1]):
+        size = peaks[j]
+        outside = outside | (size > 0.0) & (size < low) | (size > high) & (size < INF)
+    return outside
+
+
+def is_short(job: Any) -> Condition:
+    """With fewer rows than columns, reflections leave rounding where the triangle has zeros.
+
+    Beside a weak prior, that would pass for data.
+    """
+    return (job.nobs[0] > 0.0) & (job.nobs[0] < job.T.shape[0] - 1)
+
+
+def solve(job: Any) -> Condition:
+    """Solve as if at full rank. Returns whether that rank is in doubt."""
     T, c, sizes, flat = job.T, job.c, job.sizes, job.flat
     count, p = job.shift.shape
     if job.has_constant:
@@ -31,7 +95,7 @@ def solve(job: Any) -> int:
         for j in range(1, p):
             largest = larger(largest, flat[j])
         any_flat = largest > 0.0
-        if job.views.mean.element != ABSENT:
+        if job.has_mean:
             for t in range(count):
                 algebra.subtract_fit(T, job.mean, t, c, c, t)
         posterior(job, job.diagonal != 0)
@@ -46,10 +110,9 @@ def solve(job: Any) -> int:
     job.design_status[0] = status = larger(status, job.row_status[0])
     job.rank[0] = p
     full_rank = rank.is_clearly_full(job.inflation[0], p, epsilon(status))
-    return int(lane_bits(any_flat & (status == 0.0) & ~full_rank))
+    return any_flat & (status == 0.0) & ~full_rank
 
 
-@subroutine
 def posterior(job: Any, diagonal: bool) -> None:
     """The factor, the shift from the prior's mean, and the residual norms under a prior."""
     T, c, P, root, z, work = job.T, job.c, job.P, job.root, job.z, job.work
@@ -58,9 +121,9 @@ def posterior(job: Any, diagonal: bool) -> None:
     algebra.substitute(P, job.Pc, z)
     algebra.invert(P, job.inverse)
     algebra.from_basis(root, diagonal, z, job.shift, True)
-    if job.views.factor.element != ABSENT:
+    if job.wants_factor:
         algebra.from_basis(root, diagonal, job.inverse, job.factor, False)
-    if job.views.logdet.element != ABSENT:
+    if job.wants_logdet:
         job.logdet[0] = algebra.log_determinant(P, p)
     algebra.basis_sizes(job.sizes, root, sizes, work)
     for j in range(p):
@@ -82,7 +145,6 @@ def posterior(job: Any, diagonal: bool) -> None:
             job.residual_norm[t, 0] = where(lost, rest, job.residual_norm[t, 0])
 
 
-@subroutine
 def reveal_rank(job: Any) -> None:
     """Solve again, orthogonally to the flat directions that the data leave open."""
     root, flat, null, N, F = job.root, job.flat, job.null, job.N, job.factor
@@ -108,7 +170,7 @@ def reveal_rank(job: Any) -> None:
     rank.orthonormalise(N)
     for t in range(count):
         rank.project_out(N, p, job.shift, t, True)
-    if job.views.factor.element != ABSENT:
+    if job.wants_factor:
         for j in range(p):
             rank.project_out(N, p, F, j, False)
             for i in range(p):
@@ -119,11 +181,10 @@ def reveal_rank(job: Any) -> None:
     job.design_status[0] = larger(job.design_status[0], where(missing > 0.0, DEFICIENT, 0.0))
 
 
-@subroutine
 def finish(job: Any) -> None:
     """The remaining members and each problem's status, with NaN in the results of failures."""
     coef, shift, sizes, design_status = job.coef, job.shift, job.sizes, job.design_status[0]
-    (count, p), has_mean = shift.shape, job.views.mean.element != ABSENT
+    (count, p), has_mean = shift.shape, job.has_mean
     for t in range(count):
         residual = size = job.residual_norm[t, 0]
         for j in range(p):

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxest.core import linalg
 from jaxest.core.arrays import abs2, hermitian, hermitian_part, real_diagonal
+from jaxest.core.product import matmul
 from jaxest.tuning.evidence import Evaluation, Model, Pool, evaluate
 from jaxest.tuning.optimiser import Round, search
 
@@ -33,7 +34,8 @@ def _spectral(function: Callable[[Array], Array], x: Array) -> Array:
 
 
 def _times(a: Array, b: Array) -> Array:
-    return a * b if a.ndim == 1 else a @ b
+    # With `@`, JAX 0.10 fails to compile the derivative for a GPU.
+    return a * b if a.ndim == 1 else matmul(a, b)
 
 
 def _between(outer: Array, inner: Array) -> Array:

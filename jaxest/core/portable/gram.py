@@ -1,7 +1,7 @@
 """The triangle of single-precision rows from their Gram matrix, summed in double precision.
 
-Squaring then loses less than rounding the rows has, at any condition number, and the rows are read
-only once.
+Squaring then loses less than rounding the rows has, at any condition number, so no second
+factorisation is needed.
 """
 
 import numpy as np

@@ -23,7 +23,15 @@ from jaxest.core.product import matmul, matvec
 from jaxest.core.route import Route
 from jaxest.core.solve import pseudo_inverse
 from jaxest.core.sums import length
-from jaxest.core.types import Rows, Triangle, design_batch, member_shapes, used, weighted
+from jaxest.core.types import (
+    Rows,
+    Triangle,
+    design_batch,
+    member_shapes,
+    shares_designs,
+    used,
+    weighted,
+)
 from jaxest.status import Status, flag
 
 
@@ -35,7 +43,7 @@ def compress(rows: Rows, with_ones: bool = False, shared: bool = False) -> Trian
     """
     with_ones = with_ones or rows.constant is not None
     rows = rows._replace(reading=rows.reading._replace(with_ones=with_ones))
-    shared = shared and design_batch(rows) != batch_shape(rows, rows.y.ndim - 1)
+    shared = shared and shares_designs(rows)
     return (_compressed if namespace(*rows) is np else _differentiable)(shared, rows)  # type: ignore[no-any-return]
 
 

@@ -206,6 +206,11 @@ def design_batch(rows: Rows, prior: Prior | None = None) -> tuple[int, ...]:
     return batch_shape(design, rows.y.ndim - 1)
 
 
+def shares_designs(rows: Rows) -> bool:
+    """Whether a design, with its weights, has several responses."""
+    return design_batch(rows) != batch_shape(rows, rows.y.ndim - 1)
+
+
 def member_type(name: str, p: int, with_ones: bool, dtype: np.dtype) -> tuple[tuple[int, ...], Any]:
     """The shape, after the batch axes, and the dtype of a member of a `Triangle` or `Solution`."""
     rows = p + with_ones + 1

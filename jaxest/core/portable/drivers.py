@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import branch, joined, namespace, pad_end
+from jaxest.core.arrays import joined, namespace, pad_end
 from jaxest.core.batches import batch_shape, map_chunks
 from jaxest.core.portable import gram, reduction, solution
 from jaxest.core.route import Route
-from jaxest.core.types import Prior, Rows, Triangle, design_batch, member_shapes
+from jaxest.core.types import Prior, Rows, Triangle, design_batch, member_shapes, shares_designs
 from jaxest.status import Status, flag
 
 Members = dict[str, Array]
@@ -33,11 +33,12 @@ def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...], route: Route
 
 def _reduce(rows: Rows, prior: Prior | None, route: Route) -> Triangle:
     xp, w, nobs, p = namespace(*rows), rows.weight(), rows.nobs(), rows.X.shape[-1]
+    # Under a prior, short problems need reflections, for the reason in `steps.is_short`.
+    suitable = prior is None or ((nobs == 0) | (nobs >= p)).all()
     if route.double_sums and rows.dtype.char in "fF":
-        R, c, rest, held = gram.factors(rows)
-        if prior is not None:  # for the reason in `steps.is_short`
-            held = held & ((nobs == 0) | (nobs >= p)).all()
-        R, c, rest = branch(held, lambda: (R, c, rest), lambda: reduction.factors(rows))
+        R, c, rest = gram.in_double(rows, suitable)
+    elif rows.X.shape[-2] >= p and not shares_designs(rows):
+        R, c, rest = gram.in_two_rounds(rows, suitable)
     else:
         R, c, rest = reduction.factors(rows)
     status = xp.zeros((1,) * nobs.ndim, np.int8) if rows.status is None else rows.status

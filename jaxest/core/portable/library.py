@@ -1,7 +1,8 @@
 """The array library's own factorisations, with one behaviour for NumPy and JAX.
 
 On the CPU they go one matrix at a time. NumPy raises for a whole batch if one matrix fails, and
-jaxlib's batched calls can deadlock when two of them run side by side.
+jaxlib's batched calls can deadlock when two of them run side by side. On a GPU they never do:
+where cuSOLVER would, `batched` stands in.
 """
 
 import functools
@@ -15,9 +16,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest.core.arrays import conj, finite, hermitian, namespace, pad_end
+from jaxest.core.portable import batched
 
 
-def _for_each(in_numpy: Callable[..., Any], in_jax: Callable[..., Any], *matrices: Array) -> Any:
+def _for_each(
+    in_numpy: Callable[..., Any],
+    in_jax: Callable[..., Any],
+    *matrices: Array,
+    on_cuda: Callable[..., Any] | None = None,
+) -> Any:
     xp, batch = namespace(*matrices), np.broadcast_shapes(*(a.shape[:-2] for a in matrices))
     count = math.prod(batch)
     flat = [
@@ -36,7 +43,10 @@ def _for_each(in_numpy: Callable[..., Any], in_jax: Callable[..., Any], *matrice
         results = in_jax(*flat)
     else:
         results = lax.platform_dependent(
-            *flat, cpu=lambda *flat: lax.map(lambda one: in_jax(*one), flat), default=in_jax
+            *flat,
+            cpu=lambda *flat: lax.map(lambda one: in_jax(*one), flat),
+            cuda=on_cuda or in_jax,
+            default=in_jax,
         )
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
 
@@ -60,23 +70,36 @@ def divide(B: Array, R: Array) -> Array:
 
         return np.asarray(get_blas_funcs("trsm", (B, R))(1, R.T, B.T, lower=True).T)
 
-    return _for_each(in_numpy, lambda B, R: lax.linalg.triangular_solve(R, B), B, R)
+    def in_jax(B: Array, R: Array) -> Array:
+        """Transposed, B is in the column order that the libraries want, and is not copied."""
+        return lax.linalg.triangular_solve(R.mT, B.mT, left_side=True, lower=True).mT
+
+    return _for_each(in_numpy, in_jax, B, R)
 
 
 def qr(A: Array) -> tuple[Array, Array]:
     """By Householder reflections, with a square R whose diagonal is not negative."""
-    Q, R = _for_each(lambda A: tuple(np.linalg.qr(A)), lambda A: tuple(jnp.linalg.qr(A)), A)
+    Q, R = _for_each(
+        lambda A: tuple(np.linalg.qr(A)),
+        lambda A: tuple(jnp.linalg.qr(A)),
+        A,
+        on_cuda=batched.qr if A.shape[-2] > batched.QR_ROWS else None,
+    )
     xp, missing = namespace(A), A.shape[-1] - R.shape[-2]
     signs = xp.where(R.diagonal(axis1=-2, axis2=-1).real < 0, -1, 1).astype(A.dtype)
     return pad_end(Q * signs[..., None, :], -1, missing), pad_end(R * signs[..., None], -2, missing)
 
 
 def svd(A: Array) -> tuple[Array, Array, Array]:
-    """U, the singular values from the largest down, and V. NaN and inf count as zeros."""
+    """U, the singular values from the largest down, and V, for at least as many rows as columns.
+
+    NaN and inf count as zeros. A column of U means nothing where its value is only rounding.
+    """
     U, values, Vh = _for_each(
         lambda A: tuple(np.linalg.svd(A, full_matrices=False)),
         lambda A: tuple(jnp.linalg.svd(A, full_matrices=False)),
         finite(A),
+        on_cuda=batched.svd if max(A.shape[-2:]) > batched.SVD_ROWS else None,
     )
     return U, values, conj(Vh.mT)
 

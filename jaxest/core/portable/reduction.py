@@ -20,21 +20,24 @@ from jaxest.core.product import matmul, matvec
 from jaxest.core.sums import BLOCK, length
 from jaxest.core.types import Rows, used, weighted
 
-QR_ROWS = 64  # of the blocks of a long matrix. Past 128, cuSOLVER forms Q one problem at a time.
+QR_ROWS = 64  # of the blocks of a long matrix
 PROJECTED_ROWS = 1 << 13  # a sum of so many errs by under √ε, which a second round removes
 
 
-def cross(a: Array, b: Array, height: int = BLOCK) -> Array:
+def block_height(columns: int) -> int:
+    return max(BLOCK, 4 * columns)
+
+
+def cross(a: Array, b: Array, height: int = 0) -> Array:
     """aᴴb, summed by blocks of rows so that its rounding does not grow with their number."""
-    height = max(height, 4 * a.shape[-1])
+    height = max(height, block_height(a.shape[-1]))
+    if a.shape[-2] <= height:
+        return matmul(hermitian(a), b)
     rest = a.shape[-2] % height
-    terms = [matmul(hermitian(a[..., :rest, :]), b[..., :rest, :])]
-    if blocks := a.shape[-2] // height:
-        a, b = (
-            x[..., rest:, :].reshape(*x.shape[:-2], blocks, height, x.shape[-1]) for x in (a, b)
-        )
-        terms.append(namespace(a).moveaxis(matmul(hermitian(a), b), -3, -1).copy().sum(-1))
-    return total(terms)
+    terms = [matmul(hermitian(a[..., :rest, :]), b[..., :rest, :])] if rest else []
+    blocks = a.shape[-2] // height
+    a, b = (x[..., rest:, :].reshape(*x.shape[:-2], blocks, height, x.shape[-1]) for x in (a, b))
+    return total([*terms, namespace(a).moveaxis(matmul(hermitian(a), b), -3, -1).copy().sum(-1)])
 
 
 def householder(A: Array, sizes: Array) -> tuple[Array, Array]:

@@ -155,7 +155,9 @@ def _minimum_norm(R: Array, basis: Array | None, flat: Array, sizes: Array) -> I
 
     if basis is None:
         factor, unused = directions * xp.where(kept, 1 / values, 0)[..., None, :], cutoff[..., 0]
-        inverse = Inverse(factor, U, xp.where(columns, 0, U), xp.zeros_like(unused), unused, unused)
+        U = xp.where(columns, U, 0)
+        rest = _project_out(U, identity_like(U))
+        inverse = Inverse(factor, U, rest, xp.zeros_like(unused), unused, unused)
     else:
         null = basis @ null
         inverse = _with_prior(R, xp.where(columns, basis @ directions, 0), proper | ~kept, sizes)

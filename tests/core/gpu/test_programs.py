@@ -60,7 +60,7 @@ def program(card, name, p, dtype, gradient=False):
         (N, p) if "one design" in name else (COUNT, N, p),
         (N, COUNT) if "cube" in name else (COUNT, N),
     )
-    with jax.enable_x64(dtype == "f8"):
+    with jax.enable_x64(dtype in ("f8", "c16")):
         function = jax.grad(loss, (0, 1)) if gradient else CALLS[name]
         return compiled(card, function, (X, dtype), (y, dtype), (y, np.finfo(dtype).dtype))
 
@@ -69,9 +69,10 @@ def counts(card, name, p, dtype, gradient=False):
     result = program(card, name, p, dtype, gradient)
     run, memory, text = launches(result), result.memory_analysis(), result.as_text()
     assert "callback" not in text
-    for launch in run:  # cuSOLVER takes these one problem at a time
-        if limit := 128 if "orgqr" in launch.target else 32 * ("gesvd" in launch.target):
-            *batch, rows, _ = map(int, re.search(r"\[(.*?)\]", launch.operands[0])[1].split(","))
+    # cuSOLVER takes these one problem at a time. Branches for rare data count too.
+    for call, limit in ("orgqr", 128), ("gesvd", 32):
+        for shape in re.findall(rf'{call}\w*", operand_layout_constraints={{\w+\[(.*?)\]', text):
+            *batch, rows, _ = map(int, shape.split(","))
             assert rows <= limit or math.prod(batch) == 1
     necessary = memory.argument_size_in_bytes + memory.output_size_in_bytes
     return Counts(

@@ -2,14 +2,15 @@
 
 import importlib
 
-from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, Precision
-from jaxest.estimators import error_cov, lmmse, lse, mse, wls
+from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, LowRank, Precision
+from jaxest.estimators import error_cov, gain, lmmse, lse, mse, wls
 from jaxest.fit import Contrast, Fit, FTest
 from jaxest.rolling import rolling
 from jaxest.status import EstimationError, EstimationWarning, Status
 from jaxest.summary import Summary, summarize
 from jaxest.tuning.result import Tuned
 from jaxest.tuning.tune import tune_prior
+from jaxest.validation import LeaveOneOut, leave_one_out
 
 
 def __getattr__(name: str) -> object:
@@ -32,11 +33,15 @@ __all__ = [
     "Factor",
     "Fit",
     "Isotropic",
+    "LeaveOneOut",
+    "LowRank",
     "Precision",
     "Status",
     "Summary",
     "Tuned",
     "error_cov",
+    "gain",
+    "leave_one_out",
     "lmmse",
     "lse",
     "mse",

@@ -14,10 +14,11 @@ from jax import Array
 from jax.tree_util import GetAttrKey, register_pytree_with_keys
 
 from jaxest.core import autoregression
-from jaxest.core.arrays import finite, hermitian, namespace
+from jaxest.core.arrays import as_diagonal, finite, hermitian, hermitian_part, is_complex, namespace
 from jaxest.core.product import matmul
-from jaxest.core.roots import whitening
+from jaxest.core.roots import semidefinite_status, whitening
 from jaxest.core.types import Rows
+from jaxest.host.arrays import as_array
 from jaxest.model import noise, prior
 from jaxest.status import Status, flag
 
@@ -44,21 +45,43 @@ class Covariance:
             lambda _, arrays: cls(*arrays),
         )
 
+    def __add__(self, other: "Covariance") -> "LowRank":
+        """A `Diagonal` or `Isotropic` and a `Factor`, in either order."""
+        own, factor = (other, self) if isinstance(self, Factor) else (self, other)
+        if not isinstance(own, Isotropic | Diagonal) or not isinstance(factor, Factor):
+            raise TypeError(
+                f"{type(self).__name__} + {type(other).__name__} is not supported. Add a Diagonal "
+                "or Isotropic to a Factor, or add the matrices and pass Dense."
+            )
+        if isinstance(own, Diagonal):
+            return LowRank(own.var, factor.L)
+        var, L = as_array("Isotropic(var)", own.var), as_array("Factor(L)", factor.L)
+        if var.ndim == 0:  # which must not widen the result
+            var = var.astype(
+                np.result_type(L.real.dtype, np.complex64 if is_complex(var) else "f4")
+            )
+        return LowRank(var[..., None].repeat(L.shape[-2] if L.ndim > 1 else 1, -1), factor.L)
+
     def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
         """Rows with this noise, as uncorrelated ones."""
         raise NotImplementedError
 
-    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
-        """Its root, which may have any number of columns unless it must be `square`."""
+    def _as_prior(self, p: int, dtype: np.dtype) -> prior.Standardised:
+        raise NotImplementedError
+
+    def _as_root(self, p: int, dtype: np.dtype) -> tuple[prior.Root, Array]:
+        """As a prior on more coefficients than rows, with its status."""
+        own, status, _ = self._as_prior(p, dtype)
+        return prior.Root.of(own), status
+
+    def _after(self, H: Array) -> tuple[Array, Array]:
+        """HΣ, and the status of Σ, which may be singular here but must be finite."""
         raise NotImplementedError
 
     def _between(self, H: Array) -> tuple[Array, Array]:
-        """HΣHᴴ, and the status of Σ, which may be singular here."""
-        own, status, _ = self._as_prior(H.shape[-1], H.dtype, square=False)
-        status = namespace(H).maximum(status, flag(own.flat.any(-1), Status.NONFINITE))
-        if own.cov is None:
-            return _gram(matmul(H, own.root)), status
-        return matmul(matmul(H, own.cov), hermitian(H)), status
+        """HΣHᴴ, likewise."""
+        product, status = self._after(H)
+        return matmul(product, hermitian(H)), status
 
 
 def _cast(array: Any, dtype: np.dtype) -> Any:
@@ -88,11 +111,11 @@ class Isotropic(Covariance):
     def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
         return noise.Whitened(rows, _real(self.var, rows.dtype))
 
-    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+    def _as_prior(self, p: int, dtype: np.dtype) -> prior.Standardised:
         return prior.from_variances(_real(self.var, dtype)[..., None].repeat(p, -1))
 
-    def _between(self, H: Array) -> tuple[Array, Array]:
-        return Diagonal(_real(self.var, H.dtype)[..., None])._between(H)
+    def _after(self, H: Array) -> tuple[Array, Array]:
+        return Diagonal(self.var[..., None])._after(H)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,14 +135,17 @@ class Diagonal(Covariance):
     def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
         return noise.by_variances(rows, _real(self.var, rows.dtype))
 
-    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+    def _as_prior(self, p: int, dtype: np.dtype) -> prior.Standardised:
         return prior.from_variances(_real(self.var, dtype))
 
+    def _after(self, H: Array) -> tuple[Array, Array]:
+        var = _real(self.var, H.dtype)
+        return H * finite(var)[..., None, :], noise.variance_status(var, var >= 0).max(-1)
+
     def _between(self, H: Array) -> tuple[Array, Array]:
-        xp, var = namespace(H), _real(self.var, H.dtype)
-        var = xp.where((H != 0).any(-2) | xp.isfinite(var), var, 0)  # an excluded row's is free
-        status = noise.variance_status(var, var >= 0).max(-1)
-        return matmul(H * finite(var)[..., None, :], hermitian(H)), status
+        xp = namespace(H)  # an excluded row's variance is free
+        var = xp.where((H != 0).any(-2) | xp.isfinite(self.var), self.var, 0)
+        return Covariance._between(Diagonal(var), H)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,8 +165,12 @@ class Dense(Covariance):
     def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
         return noise.by_matrix(rows, self.matrix)
 
-    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+    def _as_prior(self, p: int, dtype: np.dtype) -> prior.Standardised:
         return prior.from_matrix(self.matrix, dtype)
+
+    def _after(self, H: Array) -> tuple[Array, Array]:
+        matrix = _cast(hermitian_part(finite(self.matrix)), H.dtype)
+        return matmul(H, matrix), semidefinite_status(self.matrix)
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,8 +187,53 @@ class Factor(Covariance):
     def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
         return noise.by_factor(rows, self.L)
 
-    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
-        return prior.from_factor(_cast(self.L, dtype), square)
+    def _as_prior(self, p: int, dtype: np.dtype) -> prior.Standardised:
+        return prior.from_factor(_cast(self.L, dtype))
+
+    def _as_root(self, p: int, dtype: np.dtype) -> tuple[prior.Root, Array]:
+        return prior.factor_as_root(_cast(self.L, dtype))
+
+    def _after(self, H: Array) -> tuple[Array, Array]:
+        root, status = self._as_root(H.shape[-1], H.dtype)
+        return matmul(matmul(H, root.L), hermitian(root.L)), status
+
+    def _between(self, H: Array) -> tuple[Array, Array]:
+        root, status = self._as_root(H.shape[-1], H.dtype)
+        return _gram(matmul(H, root.L)), status
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank(Covariance):
+    """diag(var) + LLᴴ: what `Diagonal(var) + Factor(L)` or `Isotropic(var) + Factor(L)` gives.
+
+    As noise, it takes time and memory that are linear in the number of rows.
+
+    >>> common = jaxest.Isotropic(1.0) + jaxest.Factor(np.ones((4, 1)))
+    >>> jaxest.mse(np.ones((4, 1)), noise=common).round(6)
+    np.float64(1.25)
+    """
+
+    var: Any
+    L: Any
+    core_axes = {"var": 1, "L": 2}
+
+    def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
+        own = noise.by_variances(rows, _real(self.var, rows.dtype)).rows
+        return noise.by_low_rank(own, _cast(self.L, rows.dtype))
+
+    def _as_prior(self, p: int, dtype: np.dtype) -> prior.Standardised:
+        var = _real(self.var, dtype)
+        own = prior.from_matrix(as_diagonal(var) + _gram(_cast(self.L, dtype)), dtype)
+        negative = flag((var < 0).any(-1), Status.INVALID_COVARIANCE)
+        return own._replace(status=namespace(var).maximum(own.status, negative))
+
+    def _after(self, H: Array) -> tuple[Array, Array]:
+        (a, first), (b, second) = Diagonal(self.var)._after(H), Factor(self.L)._after(H)
+        return a + b, namespace(H).maximum(first, second)
+
+    def _between(self, H: Array) -> tuple[Array, Array]:
+        (a, first), (b, second) = Diagonal(self.var)._between(H), Factor(self.L)._between(H)
+        return a + b, namespace(H).maximum(first, second)
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,7 +252,7 @@ class Precision(Covariance):
         inverse, status = whitening(self.matrix)
         return noise.by_factor(rows, hermitian(inverse), status)
 
-    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+    def _as_prior(self, p: int, dtype: np.dtype) -> prior.Standardised:
         return prior.from_precision(self.matrix, dtype)
 
     def _between(self, H: Array) -> tuple[Array, Array]:
@@ -209,20 +284,28 @@ class AR(Covariance):
         whitened = noise.by_filter(rows, self._process(rows.dtype), may_compress)
         return whitened._replace(variance=None if self.var is None else _real(self.var, rows.dtype))
 
-    def _as_prior(self, p: int, dtype: np.dtype, square: bool = True) -> prior.Standardised:
+    def _matrix(self, p: int, dtype: np.dtype) -> tuple[Array, Array]:
         ar, var = self._process(dtype), _real(self.var, dtype)
-        xp = namespace(var)
-        root = autoregression.colour(ar, xp.eye(p, dtype=dtype).reshape((1,) * var.ndim + (p, p)))
-        own = prior.from_matrix(var[..., None, None] * _gram(root), dtype)
-        return own._replace(status=xp.maximum(own.status, ar.status))
+        root = autoregression.colour(ar, namespace(var).eye(p, dtype=dtype)[(None,) * var.ndim])
+        return finite(var)[..., None, None] * _gram(root), self._status(ar, var)
+
+    def _status(self, ar: autoregression.Process, var: Array) -> Array:
+        return namespace(var).maximum(ar.status, noise.variance_status(var, var >= 0))
+
+    def _as_prior(self, p: int, dtype: np.dtype) -> prior.Standardised:
+        matrix, status = self._matrix(p, dtype)
+        own = prior.from_matrix(matrix, dtype)
+        return own._replace(status=namespace(status).maximum(own.status, status))
+
+    def _after(self, H: Array) -> tuple[Array, Array]:
+        matrix, status = self._matrix(H.shape[-1], H.dtype)
+        return matmul(H, matrix), status
 
     def _between(self, H: Array) -> tuple[Array, Array]:
         ar, var = self._process(H.dtype), _real(self.var, H.dtype)
-        xp = namespace(H)
-        columns = H.mT * xp.ones_like(ar.variances[..., :1, None])
+        columns = H.mT * namespace(H).ones_like(ar.variances[..., :1, None])
         root = jax.vjp(lambda z: autoregression.colour(ar, z), columns)[1](columns)[0].mT
-        status = xp.maximum(ar.status, noise.variance_status(var, var >= 0))
-        return finite(var)[..., None, None] * _gram(root), status
+        return finite(var)[..., None, None] * _gram(root), self._status(ar, var)
 
 
 def is_correlated(covariance: Covariance | None) -> bool:

@@ -6,10 +6,11 @@ from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from jaxest.covariance import AR, Covariance
 from jaxest.fit import Fit
-from jaxest.inputs.checks import NanPolicy, check, check_choice, require_variance
+from jaxest.inputs.checks import NanPolicy, check, check_choice, limit_square, require_variance
 from jaxest.inputs.eager import checked_once
 from jaxest.inputs.problem import Options, Problem, run_problem
 from jaxest.model import estimates
+from jaxest.model import gain as filters
 from jaxest.model import groups as grouping
 from jaxest.model.expected_error import expected_error
 from jaxest.status import reported
@@ -77,21 +78,21 @@ def wls(
 ) -> Fit:
     """Weighted or generalised least squares for noise of covariance σ²V.
 
-    β̂ = (XᴴV⁻¹X)⁻¹XᴴV⁻¹y, with error covariance σ²(XᴴV⁻¹X)⁻¹. Give V as one of `weights` and
-    `noise`. The other arguments are those of `lse`.
+    β̂ = (XᴴV⁻¹X)⁻¹XᴴV⁻¹y, with error covariance σ²(XᴴV⁻¹X)⁻¹. Give V as `weights`, as `noise`, or
+    as both: V = W^(−½) noise W^(−½) with W = diag(weights). The other arguments are those of `lse`.
 
     Args:
         weights: Like `y`, and proportional to 1 / variance. A row of weight 0 is excluded.
         noise: V, as a covariance type. With `where`, kept rows have their marginal covariance.
-        scale: σ². By default it is estimated with `weights`, and 1 with `noise`.
+        scale: σ². By default it is 1 with `noise`, and estimated without.
 
     >>> fit = jaxest.wls(np.ones((2, 1)), [0, 5], noise=jaxest.Diagonal([1, 4]))
     >>> fit.coef, fit.cov
     (array([1.]), array([[0.8]]))
     """
-    if (weights is None) == (noise is None):
+    if weights is None and noise is None:
         raise ValueError(
-            f"wls got {'neither' if noise is None else 'both'} of weights= and noise=. Pass "
+            "wls got neither of weights= and noise=. Pass "
             "weights= for relative precisions or noise= for a known covariance, or call lse."
         )
     return _least_squares(
@@ -123,7 +124,7 @@ def lmmse(
         noise: Σ, as a covariance type or a scalar variance. It must be positive definite.
         prior: P, likewise. It may be singular or, along some directions, flat.
         prior_mean: μ, `(..., p)` or a scalar. By default 0.
-        weights: With isotropic `noise` σ², makes Σ = σ² diag(1 / weights).
+        weights: Makes Σ = W^(−½) noise W^(−½), with W = diag(weights).
 
     >>> fit = jaxest.lmmse([[1, 1]], [3], noise=1, prior=1)
     >>> fit.coef, fit.log_evidence.round(6)
@@ -133,7 +134,7 @@ def lmmse(
     problem, options = check(given, nan_policy, axis, ("y", "noise", "prior"), groups)
     require_variance(problem)
     return _fit(
-        estimates.posterior, problem, options, grouping.check(groups, num_groups, problem, y)
+        estimates.estimate, problem, options, grouping.check(groups, num_groups, problem, y)
     )
 
 
@@ -177,8 +178,34 @@ def mse(
     )
 
 
-def split_scale(scale: Scale, noise_is_known: bool) -> tuple[Any, bool]:
+@checked_once
+def gain(
+    X: ArrayLike,
+    *,
+    noise: Covariance | ArrayLike = 1.0,
+    prior: Covariance | ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> Inexact[Array, "*batch p n"]:
+    """The matrix K of an estimator: β̂ = μ + K(y − Xμ), or Ky without a prior.
+
+    It is that of `wls`, or with a `prior` that of `lmmse`. An excluded row's column is 0.
+
+    >>> jaxest.gain(np.ones((3, 1)), noise=1, prior=1)
+    array([[0.25, 0.25, 0.25]])
+    """
+    problem, options = check(Problem(X, None, weights, where, noise, prior), required=("noise",))
+    require_variance(problem)
+    n, p = problem.X.shape[-2:]
+    if square := filters.by_unit_responses(problem):
+        limit_square(problem, "gain")
+    work = n * (3 * p + 3 * n * square)
+    return reported(run_problem(filters.gain, problem, options, work=work)).value  # type: ignore[no-any-return]
+
+
+def split_scale(scale: Scale, noise: Any) -> tuple[Any, bool]:
     """The stated scale, if any, and whether to estimate it."""
+    noise_is_known = noise is not None and not (isinstance(noise, AR) and noise.var is None)
     if isinstance(scale, str) and scale != "estimate":
         raise ValueError(f'scale must be a number, an array or "estimate", not {scale!r}.')
     estimate = isinstance(scale, str) or (scale is None and not noise_is_known)
@@ -195,14 +222,13 @@ def _least_squares(
     num_groups: int | None,
 ) -> Fit:
     check_choice("robust", robust, (None, "HC0", "HC1", "HC2", "HC3"))
-    known = given.noise is not None and not (
-        isinstance(given.noise, AR) and given.noise.var is None
-    )
-    scale, estimate = split_scale(scale, known)
+    scale, estimate = split_scale(scale, given.noise)
     problem, options = check(given._replace(scale=scale), nan_policy, axis, ("y",), groups)
     table = grouping.check(groups, num_groups, problem, given.y)
-    if robust is None or table is None:
-        return _fit(estimates.least_squares, problem, options, table, estimate, robust)
+    if robust is None:
+        return _fit(estimates.estimate, problem, options, table, estimate)
+    if table is None:
+        return _fit(estimates.with_robust_errors, problem, options, None, estimate, robust)
     result = table.run(grouping.with_robust_errors, problem, options, estimate, robust)
     return reported(Fit(result, options.axis, table.labels))
 

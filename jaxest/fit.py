@@ -15,7 +15,6 @@ from jaxest.host.precision import Precise, has_precise, ready_for, rounded
 from jaxest.host.stored import Stored
 from jaxest.inference import members, tails
 from jaxest.inference.estimate import Estimate
-from jaxest.inference.uncertainty import Factored
 from jaxest.inputs.checks import check_indexes
 from jaxest.inputs.labels import Labels
 from jaxest.status import EstimationError, Status, count_statuses, describe, has_estimate, reported
@@ -210,7 +209,7 @@ class Fit:
             members.interval,
             (self._estimate, t),
             (self.status.ndim, 0 if dof is None else self.status.ndim),
-            traced=self._is_wide,
+            work=self._work,
         )
 
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Inexact[Array, "..."]:
@@ -288,16 +287,15 @@ class Fit:
         value = self.__dict__.get(member.__name__)
         if value is None:
             work = self.coef.shape[-1] ** 2 if member is members.covariance else 0
-            value = run(
-                member, (self._estimate,), self.status.ndim, work=work, traced=self._is_wide
-            )
+            value = run(member, (self._estimate,), self.status.ndim, work=work + self._work)
             if not isinstance(value, jax.core.Tracer):
                 self.__dict__[member.__name__] = value
         return value
 
     @property
-    def _is_wide(self) -> bool:
-        return not isinstance(self._estimate.uncertainty, Factored)
+    def _work(self) -> int:
+        """Per problem."""
+        return -(-self._estimate.uncertainty.work // max(self.status.size, 1))
 
     @property
     def _parts(self) -> int:
@@ -333,13 +331,13 @@ class Fit:
                 f"The rows' batch axes, {rows.shape[:-2]}, do not broadcast with the fit's, "
                 f"{self.status.shape}."
             ) from None
-        work = rows.shape[-2] * (1 if function is members.predict else rows.shape[-1])
+        work = rows.shape[-2]
+        work = work if function is members.predict else work * rows.shape[-1] + self._work
         return run(
             function,
             (ready_for(rows, self._estimate), rows),
             (self.status.ndim, rows.ndim - 2),
             work=work,
-            traced=self._is_wide,
         )
 
     def _at_rows(
@@ -358,4 +356,4 @@ class Fit:
         check_indexes(X=X, groups=groups)
         index = self._labels.find(groups, rows.shape[0])
         operands = ready_for((rows, index), self._estimate), rows, index
-        return run(members.by_group, operands, 0, function, traced=self._is_wide)
+        return run(members.by_group, operands, 0, function)

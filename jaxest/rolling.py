@@ -63,7 +63,7 @@ def rolling(
     min_nobs = window if min_nobs is None else check_count("min_nobs", min_nobs)
     if min_nobs > window:
         raise ValueError(f"min_nobs={min_nobs} can never be met in a window of {window} rows.")
-    scale, estimate = split_scale(scale, noise is not None)
+    scale, estimate = split_scale(scale, noise)
     given = Problem(X, y, weights, where, noise, scale=scale)
     problem, options = check(given, nan_policy, axis, ("y",), groups)
     refuse_correlated(problem, "rolling")

@@ -16,7 +16,7 @@ from jaxest.host.dispatch import run
 from jaxest.host.precision import has_precise, ready_for, rounded
 from jaxest.inputs.checks import NanPolicy, check, check_broadcast, refuse_correlated
 from jaxest.inputs.problem import Options, Problem, batch_ndims, run_problem
-from jaxest.model import estimates, stream
+from jaxest.model import stream
 from jaxest.status import reported
 
 
@@ -99,8 +99,8 @@ class Summary:
         >>> jaxest.summarize(np.ones((2, 1)), [0, 4]).lse().stderr
         array([2.])
         """
-        scale, estimate = split_scale(scale, self._noise_is_known)
-        return self._fit(estimates.least_squares, {"scale": scale}, estimate)
+        scale, estimate = split_scale(scale, self._noise_is_known or None)
+        return self._fit({"scale": scale}, (), estimate)
 
     def lmmse(
         self,
@@ -119,7 +119,7 @@ class Summary:
                 "A summary takes only a scalar or Isotropic noise. Give others to summarize."
             )
         return self._fit(
-            estimates.posterior, {"prior": prior, "noise": noise, "prior_mean": prior_mean}
+            {"prior": prior, "noise": noise, "prior_mean": prior_mean}, ("prior", "noise"), False
         )
 
     def __repr__(self) -> str:
@@ -131,13 +131,14 @@ class Summary:
         """For checks of shapes and dtypes."""
         return Problem(rounded(self._stream.triangle)[..., :-2])
 
-    def _fit(self, function: Any, arguments: dict[str, Any], *static: Any) -> Fit:
-        required = ("prior", "noise") if function is estimates.posterior else ()
+    def _fit(
+        self, arguments: dict[str, Any], required: tuple[str, ...], estimate_scale: bool
+    ) -> Fit:
         problem, options = check(self._as_problem()._replace(**arguments), required=required)
         problem = problem._replace(X=None)
         own = ready_for(problem, self._stream)
         ndims = own.status.ndim, batch_ndims(problem)
-        estimate = run(stream.estimate, (own, problem), ndims, function, options, *static)
+        estimate = run(stream.estimate, (own, problem), ndims, options, estimate_scale)
         nobs = self.nobs.reshape(estimate.nobs.shape)
         return reported(Fit(estimate._replace(nobs=nobs), self._axis))
 

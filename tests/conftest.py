@@ -1,13 +1,28 @@
 import jax
 import pytest
 
+from jaxest import Precision
 from jaxest.core import route
+from jaxest.inputs import checks
+from jaxest.model.wide import estimate
 
 
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def form(request, monkeypatch):
+    """Force the LMMSE's "narrow" or "wide" form, or the wide one's square "roots"."""
+
+    def is_wide(problem, _):
+        return request.param != "narrow" and not isinstance(problem.prior, Precision | None)
+
+    monkeypatch.setattr(checks, "is_wide", is_wide)
+    if request.param == "roots":  # JAX does not see this patch in what it has traced already
+        monkeypatch.setattr(estimate, "PER_ROW", 0)
 
 
 @pytest.fixture(scope="module", params=["own route", "portable route"])

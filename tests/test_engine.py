@@ -60,6 +60,7 @@ def test_numpy_calls_compile_nothing(rng, compilations, tmp_path, monkeypatch):
         jaxest.lse(X, dask.array.from_array(y, (4, -1))),
         jaxest.wls(X, y, noise=AR(np.full((9, 1), 0.5))),
         *(jaxest.lmmse(X, y, noise=kind(S), prior=kind(P), where=where) for kind in kinds),
+        jaxest.lmmse(np.tile(X, 50), y, noise=Diagonal(y**2) + Factor(X), prior=1),
         grouped,
         summary.lse(),
         summary.lmmse(prior=1),
@@ -69,6 +70,7 @@ def test_numpy_calls_compile_nothing(rng, compilations, tmp_path, monkeypatch):
         read_all(fit)
     grouped.predict_var(X, groups=labels)
     jaxest.mse(X, noise=Dense(S), prior=1)
+    jaxest.gain(X, prior=1), jaxest.leave_one_out(X, y[0], groups=labels)
     jaxest.xarray.lse(X, xr.DataArray(y, dims=("site", "time")), dim="time")
     monkeypatch.chdir(tmp_path)
     np.save("X", X), np.save("y", y)
@@ -139,7 +141,9 @@ PROGRAMS = {
         )
     ),
     "many columns": lambda X, y: total(jaxest.wls(jnp.tile(X, 90), y, weights=y, robust="HC0")),
-    "wide": lambda X, y: jaxest.lmmse(X.mT, y[..., :3], noise=1, prior=Diagonal(y)).mse.sum(),
+    "wide": lambda X, y: jaxest.lmmse(
+        jnp.tile(X.mT, 2), y[..., :3], noise=1, prior=Diagonal(jnp.tile(y, 2))
+    ).mse.sum(),
     "streams": lambda X, y: (
         total(jaxest.summarize(X, y).update(X, y).lse()) + jaxest.rolling(X, y, window=9).coef.sum()
     ),

@@ -88,6 +88,15 @@ def with_value(value: Array, expression: Array) -> Array:
     return constant(value) + (expression - constant(expression))
 
 
+@jax.custom_jvp
+def tangent_only(a: Array) -> Array:
+    """Zeros with the derivatives of `a`, whose value need not be computed."""
+    return jnp.zeros_like(a)
+
+
+tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), tangents[0]))
+
+
 def is_complex(a: Any) -> bool:
     return bool(a.dtype.kind == "c")
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest.core.arrays import namespace, pad_end
+from jaxest.core.primitive import BatchedPrimitive
 
 T = TypeVar("T")
 PIECE = 1 << 19  # entries of a temporary array that still fits the cache
@@ -31,6 +32,18 @@ def per_problem(tree: T, ndim: int) -> T:
         )
 
     return jax.tree.map(whole, tree)  # type: ignore[no-any-return]
+
+
+def anywhere(condition: Array) -> Array:
+    """Whether it holds for any problem, of a `vmap` too, which would run both sides of a branch."""
+    return _anywhere(condition, condition.ndim).reshape(())
+
+
+_anywhere = BatchedPrimitive(
+    "jaxest_anywhere",
+    lambda condition, *_: condition.any(keepdims=True),
+    lambda condition, ndim: jax.ShapeDtypeStruct((1,) * ndim, bool),
+)
 
 
 def map_chunks(function: Callable[[Any], T], operands: Any, ndim: int, limit: int) -> T:

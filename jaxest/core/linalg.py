@@ -1,4 +1,4 @@
-"""Factorisations of batches of matrices. They count as constants under differentiation."""
+"""Factorisations of batches of matrices. Only the divisions have derivatives."""
 
 import functools
 from collections.abc import Callable
@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import identity_like, namespace
+from jaxest.core.arrays import identity_like, namespace, total
 from jaxest.core.batches import batch_shape
 from jaxest.core.portable import library, reduction
 from jaxest.core.primitive import BatchedPrimitive
+from jaxest.core.product import matmul
 from jaxest.core.route import Route
 
 
@@ -62,7 +63,13 @@ def _result_shapes(name: str, operands: Any, ndim: int) -> tuple[Any, ...]:
     return tuple(jax.ShapeDtypeStruct(batch + shape, dtype) for shape, dtype in results)
 
 
-def _operation(name: str, portable: Callable[..., Any]) -> BatchedPrimitive:
+def _quotient_tangent(operands: Any, d_operands: Any, result: tuple[Array]) -> tuple[Array]:
+    dB, dR = d_operands
+    terms = [dB, None if dR is None else -matmul(result[0], dR)]
+    return (matmul(total(t for t in terms if t is not None), upper_inverse(operands[1])),)
+
+
+def _operation(name: str, portable: Callable[..., Any], tangents: Any = None) -> BatchedPrimitive:
     def implementation(operands: tuple[Array, ...], ndim: int, route: Route) -> tuple[Array, ...]:
         shapes, kernels = (
             _result_shapes(name, operands, ndim),
@@ -75,11 +82,11 @@ def _operation(name: str, portable: Callable[..., Any]) -> BatchedPrimitive:
         return tuple(jax.tree.leaves(portable(*operands)))
 
     shapes = functools.partial(_result_shapes, name)
-    return BatchedPrimitive(f"jaxest_{name}", implementation, shapes)
+    return BatchedPrimitive(f"jaxest_{name}", implementation, shapes, tangents)
 
 
 _cholesky = _operation("cholesky", library.cholesky)
-_divide = _operation("divide", library.divide)
+_divide = _operation("divide", library.divide, _quotient_tangent)
 _qr = _operation("qr", reduction.orthogonal_factors)
 _eigh = _operation("eigh", library.eigh)
 _absorption = _operation("absorption", reduction.absorption)

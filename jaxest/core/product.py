@@ -20,6 +20,7 @@ from jaxest.core.sums import row_sums
 
 UNROLLED = 16  # terms of a product that are written out
 RECOMPUTED = 3  # terms of a sum that cost less to repeat than to store
+LARGE = 1024  # entries of a product, past which the CPU's library is faster than those terms
 FUSED = 64  # entries of a product that one loop over a long axis sums
 
 
@@ -33,6 +34,11 @@ def matmul(a: Array, b: Array) -> Array:
 
 def matvec(a: Array, v: Array) -> Array:
     return matmul(a, v[..., None])[..., 0]
+
+
+def times(rows: Array, matrix: Array) -> Array:
+    """rows @ matrix, where a matrix with one axis fewer is diagonal."""
+    return rows * matrix[..., None, :] if matrix.ndim < rows.ndim else matmul(rows, matrix)
 
 
 def weighted_cross(a: Array, weight: Array | None, b: Array) -> Array:
@@ -51,11 +57,11 @@ def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> A
     reuse = math.prod(batch) // min(math.prod(x.shape[:ndim]) for x in operands)
     # On a GPU, a short sum fuses at no cost, and JAX 0.10 can fail to compile it as a product.
     if reuse < UNROLLED or k <= (1 if route.on_cpu else UNROLLED):
-        if 0 < k <= UNROLLED:
+        if 0 < k <= (RECOMPUTED if route.on_cpu and i * j > LARGE else UNROLLED):
             product = total(a[..., m, None] * b[..., m, None, :] for m in range(k))
             # XLA would recompute these sums for each entry of an outer product that they feed.
             return _stored(product) if route.on_cpu and k > RECOMPUTED and j == 1 else product
-        if k > 0 and 0 < i * j <= FUSED:
+        if k > 0 and 0 < i * j * reuse <= FUSED:
 
             def terms(block: tuple[Array, Array]) -> list[Array]:
                 return [block[0][..., r] * block[1][..., c] for r in range(i) for c in range(j)]
@@ -77,6 +83,8 @@ def _on_host(a: Any, b: Any) -> Any:
         return (rows @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
     if math.prod(a.shape[:-2]) == 1 and b.shape[-1] == 1:
         return _on_host(np.ascontiguousarray(b.mT), a.mT).mT
+    if a.ndim > 2 and a.shape[-3] == b.shape[-1] == 1:  # several vectors for each matrix
+        return (b[..., 0] @ a[..., 0, :, :].mT)[..., None]
     return a @ b
 
 

@@ -17,20 +17,25 @@ from jaxest.core.arrays import (
     hermitian_part,
     identity_like,
     inner,
+    joined,
     namespace,
     or_nan,
     real_diagonal,
+    total,
     trailing,
     upper_half,
 )
 from jaxest.core.batches import batch_shape
+from jaxest.core.compress import compress
 from jaxest.core.primitive import BatchedPrimitive
 from jaxest.core.product import matmul
 from jaxest.core.route import Route
 from jaxest.core.sums import length
+from jaxest.core.types import Rows
 from jaxest.status import Status, flag
 
 ROUNDING = 8  # in ε: pivots and eigenvalues this small are indistinguishable from zero
+GAP = 32  # a ratio of eigenvalues
 
 
 def _unit_diagonal(matrix: Array, route: Route) -> tuple[Array, Array, Array]:
@@ -65,11 +70,19 @@ class Whitening(NamedTuple):
         return -2 * namespace(self.matrix).log(real_diagonal(self.matrix)).sum(-1)
 
 
-def whitening(matrix: Array | None, factor: Array | None = None) -> Whitening:
-    """Of a definite matrix. Its value comes from `factor`, if that is given."""
-    given = matrix if factor is None else factor
-    assert given is not None
-    return _whitening((matrix, factor), given.ndim - 2)
+def whitening(matrix: Array) -> Whitening:
+    """Of a definite matrix."""
+    return _of_matrix((matrix, None), matrix.ndim - 2)
+
+
+def whitening_of_factor(L: Array) -> Whitening:
+    """Of LLᴴ, which is not formed."""
+    return _of_factor((None, L), L.ndim - 2)
+
+
+def whitening_beside_identity(A: Array, zeros: Array | None = None) -> Whitening:
+    """Of I + AAᴴ + zeros, where the last carry only a derivative."""
+    return _beside_identity((zeros, A), A.ndim - 2)
 
 
 def inverse_root(matrix: Array) -> Array:
@@ -80,25 +93,48 @@ def inverse_root(matrix: Array) -> Array:
     return or_nan(inverse, status == Status.OK.value)
 
 
-def _definite(operands: tuple[Any, Any], ndim: int, route: Route) -> Whitening:
-    matrix, factor = operands
-    xp, (expected, _) = namespace(*operands), _definite_shapes(operands, ndim)
-    eps = np.finfo(expected.dtype).eps
-    if factor is None:
-        scaled, scale, status = _unit_diagonal(matrix, route)
-        R = linalg.cholesky(scaled)
-        definite = real_diagonal(R) ** 2 > ROUNDING * eps
-        R = R * scale[..., None, :]
-    else:
-        status = flag(~xp.isfinite(factor).all((-2, -1)), Status.NONFINITE)
-        factor = finite(route.widen(factor))
-        R = linalg.qr(hermitian(factor))[1]
-        definite = real_diagonal(R) > (0 if matrix is not None else ROUNDING * eps * length(factor))
-    status = xp.where(status > 0, status, flag(~definite.all(-1), Status.INVALID_COVARIANCE))
-    inverse = hermitian(linalg.upper_inverse(_or_identity(status, R))).astype(expected.dtype)
-    return Whitening(
-        xp.broadcast_to(inverse, expected.shape), xp.broadcast_to(status, expected.shape[:-2])
+def _from_matrix(operands: Any, ndim: int, route: Route) -> Whitening:
+    matrix, (W, status) = operands[0], _definite_shapes(operands, ndim)
+    kernels = route.kernels("factorisations", namespace(matrix))
+    if kernels is not None and kernels.suit("whitening", status.shape, W.shape[-2:]):
+        return Whitening(*kernels.run("whitening", [matrix], [W, status]))
+    scaled, scale, status = _unit_diagonal(matrix, route)
+    R = linalg.cholesky(scaled)
+    definite = real_diagonal(R) ** 2 > ROUNDING * np.finfo(matrix.dtype).eps
+    return _from_triangle(R * scale[..., None, :], definite, status, matrix.dtype)
+
+
+def _from_factor(operands: Any, ndim: int, route: Route) -> Whitening:
+    L = operands[1]
+    R, status = _triangle(hermitian(route.widen(L)))
+    definite = real_diagonal(R) > ROUNDING * np.finfo(L.dtype).eps * length(R.mT)
+    return _from_triangle(R, definite, status, L.dtype)
+
+
+def _from_factor_and_identity(operands: Any, ndim: int, route: Route) -> Whitening:
+    xp, A, shape = (
+        namespace(operands[1]),
+        operands[1],
+        _definite_shapes(operands, ndim).matrix.shape,
     )
+    R, status = _triangle(joined([hermitian(A), xp.eye(shape[-1], dtype=A.dtype)], -2))
+    W, status = _from_triangle(R, real_diagonal(R) > 0, status, A.dtype)
+    return Whitening(xp.broadcast_to(W, shape), xp.broadcast_to(status, shape[:-2]))
+
+
+def _triangle(A: Array) -> tuple[Array, Array]:
+    y = namespace(A).zeros((1,) * (A.ndim - 2) + A.shape[-2:-1], A.dtype)
+    triangle = compress(Rows(A, y))
+    return triangle.R[..., :-1, :], triangle.row_status
+
+
+def _from_triangle(R: Array, definite: Array, status: Array, dtype: np.dtype) -> Whitening:
+    status = namespace(R).where(
+        status > 0, status, flag(~definite.all(-1), Status.INVALID_COVARIANCE)
+    )
+    # From WRᴴ = I, since that is the inverse whose product with the matrix's root is accurate.
+    reversed_root = hermitian(_or_identity(status, R))[..., ::-1, ::-1]
+    return Whitening(linalg.upper_inverse(reversed_root)[..., ::-1, ::-1].astype(dtype), status)
 
 
 def _definite_shapes(operands: tuple[Any, Any], ndim: int) -> Any:
@@ -109,16 +145,14 @@ def _definite_shapes(operands: tuple[Any, Any], ndim: int) -> Any:
 
 
 def _definite_tangents(operands: Any, d_operands: Any, result: Whitening) -> Any:
-    (matrix, factor), (d_matrix, d_factor), (W, status) = operands, d_operands, result
-    valid = (status == Status.OK.value)[..., None, None]
-    if matrix is None:
-        half = matmul(
-            matmul(W, jnp.where(valid, d_factor, 0)), hermitian(matmul(W, finite(factor)))
-        )
-    elif d_matrix is not None:
-        half = matmul(matmul(W, jnp.where(valid, d_matrix, 0)), hermitian(W)) / 2
-    else:
-        return Whitening._make([None, None])
+    (_, factor), (d_matrix, d_factor), (W, status) = operands, d_operands, result
+    valid, halves = (status == Status.OK.value)[..., None, None], []
+    if d_factor is not None:
+        seen = matmul(W, finite(factor))
+        halves.append(matmul(W, matmul(jnp.where(valid, d_factor, 0), hermitian(seen))))
+    if d_matrix is not None:
+        halves.append(matmul(matmul(W, jnp.where(valid, d_matrix, 0)), hermitian(W)) / 2)
+    half = total(halves)
     change = -matmul(hermitian(upper_half(half + hermitian(half))), W)
     return Whitening._make([jnp.where(valid, change, 0), None])
 
@@ -137,6 +171,22 @@ def semidefinite_root(matrix: Array) -> Semidefinite:
     return _semidefinite_root(matrix, matrix.ndim - 2)
 
 
+def semidefinite_status(matrix: Array) -> Array:
+    """That of `semidefinite_root`, for the cost of one Cholesky factorisation."""
+    return _semidefinite_status(matrix, matrix.ndim - 2)
+
+
+def _status(matrix: Array, ndim: int, route: Route) -> Array:
+    """Eigenvalues may be negative by what rounding the entries can do."""
+    xp, p, (scaled, _, status) = namespace(matrix), matrix.shape[-1], _unit_diagonal(matrix, route)
+    rounding = (
+        ROUNDING * p * float(np.finfo(matrix.dtype).eps) * abs(scaled).sum(-1).max(-1).clip(1)
+    )
+    R = linalg.cholesky(scaled + rounding[..., None, None] * identity_like(scaled))
+    indefinite = flag(~(real_diagonal(R) > 0).all(-1), Status.INVALID_COVARIANCE)
+    return xp.where(status > 0, status, indefinite)  # type: ignore[no-any-return]
+
+
 def _semidefinite(matrix: Array, ndim: int, route: Route) -> Semidefinite:
     xp, p, eps = namespace(matrix), matrix.shape[-1], float(np.finfo(matrix.dtype).eps)
     scaled, scale, status = _unit_diagonal(matrix, route)
@@ -146,17 +196,24 @@ def _semidefinite(matrix: Array, ndim: int, route: Route) -> Semidefinite:
     R = linalg.cholesky(scaled + ones)
     inverse = linalg.upper_inverse(R)
     regular = abs2(inverse).sum((-2, -1)) < p * eps**-0.5
-    by_cholesky = hermitian(R), hermitian(inverse), inverse / scale[..., None], zero, regular
+    by_cholesky = hermitian(R), hermitian(inverse), inverse / scale[..., None], zero, status
 
     def by_eigenvalues() -> Any:
         # A diagonal of 2p puts the split-off coordinates above all the others.
-        shifted = scaled + 2 * p * ones
-        values, V = linalg.svd(shifted)
-        # The singular values are the eigenvalues, but for the sign that these quotients show.
-        quotients, split = inner(V.mT, (shifted @ V).mT), values > 1.5 * p
-        values = xp.where(quotients > values / 2, values, -values)
+        values, V = linalg.svd(scaled + 2 * p * ones)
+        # The singular values are the eigenvalues, but for the sign that these quotients show. From
+        # the matrix as it was given, they are also the more accurate of the small ones.
+        unscaled, split = V / scale[..., None], values > 1.5 * p
+        quotients = inner(unscaled.mT, (hermitian_part(finite(route.widen(matrix))) @ unscaled).mT)
         largest = xp.where(split, 1, values).max(-1, keepdims=True)
-        null = split | (values <= ROUNDING * eps * largest)
+        cutoff, signed = ROUNDING * eps * largest, xp.where(split | (quotients > values / 2), 1, -1)
+        values = xp.where(values < cutoff, quotients, signed.astype(values.dtype) * values)
+        # Null directions leave a gap above them. Where the values fall steadily past the matrix's
+        # rounding, as a fine smoothness penalty's do, only those that it visibly disturbs are null.
+        steady = ((values > cutoff) & (values < GAP * cutoff)).any(-1, keepdims=True)
+        own_rounding = min(ROUNDING * float(np.finfo(values.dtype).eps), eps / 16) * largest
+        disturbed = own_rounding - values.min(-1, keepdims=True).clip(max=0)
+        null = split | (values <= xp.where(steady, xp.minimum(cutoff, disturbed), cutoff))
         root = xp.sqrt(xp.maximum(values, 0))
 
         V = xp.where(zero[..., None] == split[..., None, :], V, 0)
@@ -169,12 +226,10 @@ def _semidefinite(matrix: Array, ndim: int, route: Route) -> Semidefinite:
         null, sizes = (xp.take_along_axis(a, order, -1) for a in (null, root))
         basis = xp.where(null[..., None, :], linalg.qr(basis)[0], basis / sizes[..., None, :])
         whitener = with_values(xp.where(values > eps**0.5, 1 / root, 0))
-        valid = (values >= -ROUNDING * p * eps * largest).all(-1)
-        results = with_values(root), whitener, basis, null, valid
+        results = with_values(root), whitener, basis, null, _status(matrix, ndim, route)
         return jax.tree.map(lambda a, b: xp.where(trailing(regular, a), a, b), by_cholesky, results)
 
-    root, whitener, basis, null, valid = branch(regular.all(), lambda: by_cholesky, by_eigenvalues)
-    status = xp.where(status > 0, status, flag(~valid, Status.INVALID_COVARIANCE))
+    root, whitener, basis, null, status = branch(regular.all(), lambda: by_cholesky, by_eigenvalues)
     root = xp.where(outside, 0, root) * scale[..., None]
     whitener = xp.where(outside, 0, whitener) / scale[..., None, :]
     root, whitener, basis = (
@@ -192,5 +247,11 @@ def _semidefinite_shapes(matrix: Any, ndim: int) -> Any:
     return Semidefinite(square, square, square, null, status)
 
 
-_whitening = BatchedPrimitive("jaxest_whitening", _definite, _definite_shapes, _definite_tangents)
+_of_matrix, _of_factor, _beside_identity = (
+    BatchedPrimitive(f"jaxest_whitening{f.__name__}", f, _definite_shapes, _definite_tangents)
+    for f in (_from_matrix, _from_factor, _from_factor_and_identity)
+)
+_semidefinite_status = BatchedPrimitive(
+    "jaxest_root_status", _status, lambda *given: _semidefinite_shapes(*given).status
+)
 _semidefinite_root = BatchedPrimitive("jaxest_root", _semidefinite, _semidefinite_shapes)

@@ -26,8 +26,9 @@ class Route(NamedTuple):
         return importlib.import_module(f"jaxest.core.cpu.{module}")
 
     def widen(self, data: Array) -> Array:
-        """To double precision on the CPU. Many accelerators have little or none."""
-        return data.astype(np.promote_types(data.dtype, np.float64)) if self.on_cpu else data
+        """To double precision, where the device is known to have it."""
+        has_double = self.on_cpu or self.double_sums
+        return data.astype(np.promote_types(data.dtype, np.float64)) if has_double else data
 
 
 def cores() -> int:

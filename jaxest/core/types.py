@@ -49,6 +49,10 @@ class Rows(NamedTuple):
         mask = ~missing if self.mask is None else self.mask & ~missing
         return self._replace(mask=mask, reading=self.reading._replace(omit_nan=False))
 
+    def flagged(self, status: Array) -> "Rows":
+        own = status if self.status is None else namespace(status).maximum(self.status, status)
+        return self._replace(status=own)
+
     def taken(self, index: Array) -> "Rows":
         """A problem for each row of a matrix of indices, along a new batch axis.
 

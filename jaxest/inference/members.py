@@ -5,6 +5,7 @@ the gradient of whatever it shares with the others.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -101,14 +102,17 @@ def mean_squared_error(fit: Estimate) -> Array:
     return variances(fit).sum(-1)
 
 
+def unmarked_covariance(errors: Uncertainty, level: Array | float) -> Array:
+    root = level * errors.root(None)
+    value = matmul(root, hermitian(root))
+    if (tangent := errors.cov_tangent(None, diagonal=False)) is not None:
+        value = value + level * (level * tangent)
+    return hermitian_part(value)
+
+
 def covariance(fit: Estimate) -> Array:
     xp, (level, known) = namespace(fit.rss), noise_level(fit)
-    level = level[..., None, None]
-    root = level * fit.errors.root(None)
-    value = matmul(root, hermitian(root))
-    if (tangent := fit.errors.cov_tangent(None, diagonal=False)) is not None:
-        value = value + level * (level * tangent)
-    value = or_nan(hermitian_part(value), known)
+    value = or_nan(unmarked_covariance(fit.errors, level[..., None, None]), known)
     undetermined = fit.errors.undetermined(None) & has_estimate(fit.status)[..., None]
     return xp.where(undetermined[..., None] & xp.eye(value.shape[-1], dtype=bool), np.inf, value)
 
@@ -187,14 +191,14 @@ def interval(fit: Estimate, t: Array) -> Array:
 
 
 def by_group(
-    fit: Estimate, rows: Array, index: Array, member: Callable[[Estimate, Array], Array]
-) -> Array:
+    fit: Estimate, rows: Array, index: Array, member: Callable[[Estimate, Array], Any]
+) -> Any:
     """`member` at each row, from the problem at its index, or NaN where that is −1."""
 
-    def some(piece: tuple[Array, Array]) -> Array:
+    def some(piece: tuple[Array, Array]) -> Any:
         rows, index = piece
         each = jax.tree.map(lambda x: x if len(x) == 1 else x[index], fit)
-        return or_nan(member(each, rows[:, None])[:, 0], index >= 0)
+        return jax.tree.map(lambda x: or_nan(x[:, 0], index >= 0), member(each, rows[:, None]))
 
     # Each row takes a copy of its problem's p×p factor.
     entries = rows.shape[-1] ** (1 if member is predict else 2)

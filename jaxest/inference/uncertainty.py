@@ -40,6 +40,11 @@ class Uncertainty(ABC):
     def draw(self, normal: Array) -> Array:
         """A vector of covariance C."""
 
+    @property
+    def work(self) -> int:
+        """The elements of the temporary arrays that reading any member takes."""
+        return 0
+
     def sizes(self, rows: Array | None) -> Array:
         return length(self.root(rows))
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, is_correlated
+from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, LowRank, Precision, is_correlated
 from jaxest.host.arrays import as_array, is_jax, result_dtype
 from jaxest.host.precision import Precise
 from jaxest.inputs.problem import Options, Problem, batch_ndims, is_wide, map_fields
@@ -42,7 +42,7 @@ def check(
     y_ndim = None if y is None else y.ndim
     axis = _row_axis(axis, y_ndim)
     per_rows = {"y": given.y, "weights": given.weights, "where": given.where}
-    if isinstance(given.noise, Diagonal):
+    if isinstance(given.noise, Diagonal | LowRank):
         per_rows["noise"] = given.noise.var
     # A frame's index labels the rows only if they run down it.
     check_indexes(
@@ -60,7 +60,11 @@ def check(
         )
 
     def per_row(name: str, value: Any) -> Any:
-        return None if value is None else _rows_last(name, as_array(name, value), axis, y_ndim, n)
+        return (
+            None
+            if value is None
+            else _rows_last(name, as_array(name, value), axis, y_ndim, X.shape)
+        )
 
     y, weights, where = (
         per_row("y", y),
@@ -103,7 +107,8 @@ def check(
     if is_jax((problem, traced_labels)):
         problem = _beside_jax(problem, dtype)
         dtype = np.promote_types(dtype, float) if isinstance(problem.X, Precise) else dtype
-    return problem, Options(dtype, nan_policy == "omit", axis)
+    omit_nan = nan_policy == "omit"
+    return problem, Options(dtype, omit_nan, axis, is_wide(problem, omit_nan))
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -116,6 +121,14 @@ def refuse_correlated(problem: Problem, feature: str) -> None:
         raise ValueError(
             f"{feature} does not take correlated noise, such as {type(problem.noise).__name__}. "
             "Pass weights= or Diagonal noise."
+        )
+
+
+def limit_square(problem: Problem, function: str) -> None:
+    if (n := problem.X.shape[-2]) > MOST_CORRELATED_ROWS:
+        raise ValueError(
+            f"With {type(problem.noise).__name__} noise, {function} forms an n×n matrix and takes "
+            f"at most {MOST_CORRELATED_ROWS} rows, but X has {n}."
         )
 
 
@@ -154,14 +167,21 @@ def _row_axis(axis: int, ndim: int | None) -> int:
     return axis % ndim - ndim if ndim else -1
 
 
-def _rows_last(name: str, array: Any, axis: int, y_ndim: int | None, n: int) -> Any:
+def _rows_last(
+    name: str, array: Any, axis: int, y_ndim: int | None, design: tuple[int, ...]
+) -> Any:
     """A vector is the rows themselves. Anything else lines up with y from the right."""
-    own = -1 if array.ndim == 1 else axis
+    own, n = -1 if array.ndim == 1 else axis, design[-2]
     if array.ndim >= -own and array.shape[own] == n:
         return array if own == -1 else array.transpose(*np.delete(range(array.ndim), own), own)
     place = "its last axis" if own == -1 else f"axis {array.ndim + own}"
     if array.ndim == 2 and array.shape == (n, 1):
         remedy = f"Pass {name}[:, 0], or a frame's one column."
+    elif name == "y" and len(design) > 2 and array.shape[:-1] == design[:-1]:
+        remedy = (
+            f"For several outputs per design, pass X[{':, ' * (len(design) - 2)}None] with "
+            f"axis={len(design) - 2}."
+        )
     elif n in array.shape and name == "y":
         remedy = f"To fit along the axis of that length, pass axis={array.shape.index(n)}."
     elif name == "y":
@@ -227,20 +247,15 @@ def check_covariance(role: str, value: Any, size: int, unit: str) -> Covariance 
 
 def _check_combination(problem: Problem) -> None:
     noise, (n, p) = problem.noise, problem.X.shape[-2:]
-    if problem.weights is not None and not isinstance(noise, Isotropic | None):
+    if p > MOST_COLUMNS and (p <= n or isinstance(problem.prior, Precision | None)):
         raise ValueError(
-            f"weights= goes with a scalar or Isotropic noise, not with {type(noise).__name__}. "
-            "Fold the weights into the noise covariance."
+            f"X has {p} columns, and the limit is {MOST_COLUMNS}. Only lmmse takes more, with "
+            f"fewer rows and no Precision prior. Is X of shape {problem.X.shape} transposed?"
         )
-    if p > MOST_COLUMNS and not is_wide(n, p, problem.prior):
-        raise ValueError(
-            f"X has {p} columns, and the limit is {MOST_COLUMNS}. Only lmmse takes more, with over "
-            f"four columns per row. Is X of shape {problem.X.shape} transposed?"
-        )
-    if n > MOST_CORRELATED_ROWS and is_correlated(noise) and not isinstance(noise, AR):
+    if n > MOST_CORRELATED_ROWS and is_correlated(noise) and not isinstance(noise, AR | LowRank):
         raise ValueError(
             f"{type(noise).__name__} noise takes at most {MOST_CORRELATED_ROWS} rows, but X has "
-            f"{n}. Pass Diagonal or AR noise, which have no limit."
+            f"{n}. Pass Diagonal, Diagonal + Factor or AR noise, which have no limit."
         )
 
 

@@ -1,6 +1,7 @@
 """A batch of problems as one pytree."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,17 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, Precision, is_correlated
+from jaxest.covariance import (
+    AR,
+    Covariance,
+    Dense,
+    Diagonal,
+    Factor,
+    Isotropic,
+    LowRank,
+    Precision,
+    is_correlated,
+)
 from jaxest.host.dispatch import run
 from jaxest.host.precision import Precise
 
@@ -46,6 +57,7 @@ class Options(NamedTuple):
     dtype: np.dtype
     omit_nan: bool
     axis: int  # counted from the end
+    wide: bool = False  # the LMMSE takes the n×n form. Chunks of a batch must agree on that.
 
 
 CORE_AXES = Problem(X=2, y=1, weights=1, where=1, prior_mean=1, scale=0, tally=0, constant=1)
@@ -88,9 +100,20 @@ def map_fields(covariance: Any, function: Any) -> Any:
     )
 
 
-def is_wide(n: int, p: int, prior: Covariance | None) -> bool:
-    """Whether the LMMSE takes the n×n form."""
-    return p > max(32, 4 * n) and prior is not None and not isinstance(prior, Precision)
+def is_wide(problem: Problem, omit_nan: bool) -> bool:
+    """Whether the LMMSE costs less through n×n matrices than through the triangle of its columns.
+
+    The costs are in nanoseconds, as measured on two cores. Up to 256 columns, the triangles of 32
+    designs take as long as one.
+    """
+    (n, p), prior = problem.X.shape[-2:], problem.prior
+    if isinstance(prior, Precision | None) or p < 16:
+        return False
+    responses = problem._replace(y=problem.y if omit_nan else None, prior_mean=None)
+    designs = math.prod(batch_of(responses))
+    each = p * p * (0.15 * n + (0.7 if isinstance(prior, Isotropic | Diagonal) else 1.6) * p)
+    narrow = each * (-(-designs // 32) if p <= 256 else designs / 2)
+    return bool(300_000 + designs * (600 + 0.08 * n * n * (p + n / 2)) < narrow)
 
 
 def batch_of(problem: Problem) -> tuple[int, ...]:
@@ -99,16 +122,20 @@ def batch_of(problem: Problem) -> tuple[int, ...]:
 
 
 def run_problem(
-    function: Callable[..., Any], problem: Problem, options: Options, *static: Any
+    function: Callable[..., Any], problem: Problem, options: Options, *static: Any, work: int = 0
 ) -> Any:
-    """`function(problem, options, *static)`, on the caller's kind of arrays."""
+    """`function(problem, options, *static)`, which needs that `work` beyond an estimate's."""
     n, p = problem.X.shape[-2:]
-    ndims, work = batch_ndims(problem), 0
-    traced = is_wide(n, p, problem.prior) or problem.true_noise is not None
-    if traced or is_correlated(problem.noise):
-        gaps = problem.where is not None or options.omit_nan
+    ndims, own_work, work = batch_ndims(problem), work, 0
+    traced, wide = problem.true_noise is not None, options.wide and problem.tally is None
+    if traced or wide or is_correlated(problem.noise):
+        gaps = problem.where is not None or options.omit_nan or problem.weights is not None
         own = gaps or any(jax.tree.leaves((ndims.noise, ndims.prior)))
-        work = own * n * (p if isinstance(problem.noise, AR | Isotropic | Diagonal) else n + p)
-        if isinstance(problem.noise, AR) and not gaps and problem.X.ndim == 2:
+        dense = isinstance(problem.noise, Dense | Factor | Precision)
+        rank = problem.noise.L.shape[-1] if isinstance(problem.noise, LowRank) else 0
+        work = own * n * (p + rank + n * dense) + wide * p
+        if isinstance(problem.noise, AR) and not gaps and not wide and problem.X.ndim == 2:
             work = min(work, 2 * p * p)  # see `noise._through_lags`
-    return run(function, (problem,), (ndims,), options, *static, work=work, traced=traced)
+    return run(
+        function, (problem,), (ndims,), options, *static, work=work + own_work, traced=traced
+    )

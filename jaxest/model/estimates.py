@@ -11,24 +11,35 @@ from jaxest.core.types import Solution
 from jaxest.inference import sandwich
 from jaxest.inference.estimate import Estimate, FromResiduals
 from jaxest.inference.uncertainty import Factored, Uncertainty
-from jaxest.inputs.problem import Options, Problem, in_precision, is_wide
-from jaxest.model import wide
+from jaxest.inputs.problem import Options, Problem, in_precision
 from jaxest.model.noise import Whitened, variance_status
 from jaxest.model.prior import relative_to
 from jaxest.model.rows import whitened_rows
+from jaxest.model.wide import estimate as wide
 from jaxest.status import Status, has_estimate
 
 MEMBERS = ("coef", "rss", "rounding", "status", "factor", "cond", "rank", "nobs")
 
 
-def least_squares(
-    problem: Problem, options: Options, estimate_scale: bool, robust: str | None = None
+def estimate(problem: Problem, options: Options, estimate_scale: bool = False) -> Estimate:
+    """The posterior if the problem has a prior, and otherwise least squares."""
+    return of_whitened(whitened_rows(problem, options, True), problem, options, estimate_scale)
+
+
+def of_whitened(
+    whitened: Whitened, problem: Problem, options: Options, estimate_scale: bool = False
 ) -> Estimate:
-    whitened = whitened_rows(problem, options, may_compress=robust is None)
-    estimate = of_rows(whitened, problem.scale, estimate_scale)
-    return (
-        estimate if robust is None else sandwich.with_robust_errors(estimate, whitened.rows, robust)
-    )
+    if problem.prior is None:
+        return of_rows(whitened, problem.scale, estimate_scale)
+    return _posterior(whitened, problem, options)
+
+
+def with_robust_errors(
+    problem: Problem, options: Options, estimate_scale: bool, kind: str
+) -> Estimate:
+    whitened = whitened_rows(problem, options)
+    fit = of_rows(whitened, problem.scale, estimate_scale)
+    return sandwich.with_robust_errors(fit, whitened.rows, kind)
 
 
 def of_rows(whitened: Whitened, scale: Array | None, estimate_scale: bool) -> Estimate:
@@ -51,37 +62,37 @@ def of_rows(whitened: Whitened, scale: Array | None, estimate_scale: bool) -> Es
     )
 
 
-def posterior(problem: Problem, options: Options) -> Estimate:
-    whitened = whitened_rows(problem, options, may_compress=True)
-    rows, variance, (n, p) = whitened.rows, whitened.variance, whitened.rows.X.shape[-2:]
+def _posterior(whitened: Whitened, problem: Problem, options: Options) -> Estimate:
+    """The problem gives only the prior."""
+    rows, variance, p = whitened.rows, whitened.variance, whitened.rows.X.shape[-1]
     xp, covariance = namespace(rows.X), in_precision(problem.prior, options.dtype)
-    prior, status, logdet = covariance._as_prior(
-        p, options.dtype, square=not is_wide(n, p, problem.prior)
-    )
-    if problem.prior_mean is not None:
-        prior = prior._replace(mean=problem.prior_mean.astype(options.dtype))
+    mean = None if problem.prior_mean is None else problem.prior_mean.astype(options.dtype)
     if variance is not None:
-        status = xp.maximum(status, variance_status(variance, variance > 0))
+        rows = rows.flagged(variance_status(variance, variance > 0))
         variance = xp.where(xp.isfinite(variance) & (variance > 0), variance, 1)
-        prior = relative_to(prior, variance)
-    rows = rows._replace(status=status if rows.status is None else xp.maximum(rows.status, status))
 
     uncertainty: Uncertainty
-    if is_wide(n, p, problem.prior):
-        solution, uncertainty = wide.solve(rows, prior)
+    logdet: Array | float = 0.0
+    if options.wide and problem.tally is None:
+        solution, uncertainty, flat = wide.solve(rows, covariance, variance, mean)
+        flat = flat.astype(solution.rss.dtype)
     else:
-        solution, cov_tangent = solve(rows, prior, (*MEMBERS, "misfit", "logdet", "log_weights"))
+        prior, status, logdet = covariance._as_prior(p, options.dtype)
+        prior = (prior if variance is None else relative_to(prior, variance))._replace(mean=mean)
+        wanted = *MEMBERS, "misfit", "logdet", "log_weights"
+        solution, cov_tangent = solve(rows.flagged(status), prior, wanted)
         uncertainty = Factored(solution.factor, solution.rank, cov_tangent)
+        flat = prior.flat.sum(-1).astype(solution.rss.dtype)
+        if variance is not None and prior.precision is not None:
+            # The precision was multiplied by the variance after its constant was taken.
+            logdet = logdet - (p - flat) * xp.log(variance / constant(variance))
 
     solution = solution if whitened.nobs is None else solution._replace(nobs=whitened.nobs)
     proper, real = solution.status == Status.OK.value, solution.rss.dtype
     unit = xp.ones((), real) if variance is None else variance
-    flat, is_complex = prior.flat.sum(-1).astype(real), options.dtype.kind == "c"
+    is_complex = options.dtype.kind == "c"
     normaliser = xp.log((math.pi if is_complex else 2 * math.pi) * unit)
     shared = (solution.nobs.astype(real) - flat) * normaliser + logdet + whitened.logdet
-    if variance is not None and prior.precision is not None:
-        # The precision was multiplied by the variance after its constant was taken.
-        shared = shared - (p - flat) * xp.log(variance / constant(variance))
     own = xp.where(proper, solution.misfit, 0) / unit + (solution.logdet - solution.log_weights)
     evidence = or_nan((own + shared) * (-1 if is_complex else -0.5), proper)
     return _estimate(solution, uncertainty, variance, log_evidence=evidence)

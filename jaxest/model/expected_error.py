@@ -12,7 +12,7 @@ from jaxest.core.product import matmul
 from jaxest.inference import members
 from jaxest.inference.estimate import Estimate
 from jaxest.inputs.problem import Options, Problem, in_precision
-from jaxest.model import estimates
+from jaxest.model.estimates import estimate
 from jaxest.status import has_estimate
 
 
@@ -22,13 +22,8 @@ class Expected(NamedTuple):
 
 
 def expected_error(problem: Problem, options: Options, trace: bool) -> Expected:
-    def estimate(problem: Problem) -> Estimate:
-        if problem.prior is None:
-            return estimates.least_squares(problem, options, estimate_scale=False)
-        return estimates.posterior(problem, options)
-
     if problem.true_noise is None:
-        fit = estimate(problem)
+        fit = estimate(problem, options)
         return Expected(
             (members.mean_squared_error if trace else members.covariance)(fit), fit.status
         )
@@ -38,7 +33,8 @@ def expected_error(problem: Problem, options: Options, trace: bool) -> Expected:
     batch = batch_shape(assumed, problem.X.ndim - 2)
 
     def linear_map(y: Array, mean: Array) -> tuple[Array, Estimate]:
-        fit = estimate(assumed._replace(y=y, prior_mean=None if problem.prior is None else mean))
+        own = assumed._replace(y=y, prior_mean=None if problem.prior is None else mean)
+        fit = estimate(own, options)
         return fit.coef, fit
 
     zeros = (jnp.zeros((*batch, size), options.dtype) for size in (n, p))

@@ -40,7 +40,7 @@ class Table:
 
     def compressed(self, problem: Problem, options: Options) -> Problem:
         """The problem with a triangle per group, and its other arguments as they were."""
-        return _with_arguments(self.run(_compressed, row_part(problem), options), problem)
+        return with_arguments(self.run(compressed, row_part(problem), options), problem)
 
 
 def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Table | None:
@@ -106,7 +106,7 @@ def stray_labels(rows: Rows, stray: Array) -> Array:
     return flag((stray if w is None else stray & (w != 0)).any(), Status.INVALID_LABEL)
 
 
-def _compressed(
+def compressed(
     problem: Problem, codes: Array, segments: Segments, tiling: Tiling, options: Options
 ) -> Problem:
     rows = whitened_rows(problem, options).rows
@@ -115,9 +115,9 @@ def _compressed(
     return as_problem(compress_segments(rows, segments, tiling, with_ones=True))
 
 
-def _with_arguments(compressed: Problem, problem: Problem) -> Problem:
+def with_arguments(triangles: Problem, problem: Problem) -> Problem:
     noise = problem.noise if isinstance(problem.noise, Isotropic) else None
-    return compressed._replace(
+    return triangles._replace(
         noise=noise, prior=problem.prior, prior_mean=problem.prior_mean, scale=problem.scale
     )
 
@@ -133,9 +133,9 @@ def with_robust_errors(
 ) -> Estimate:
     """Least squares with robust errors, which need a second pass over the table."""
     rows = row_part(problem)
-    compressed = _with_arguments(_compressed(rows, codes, segments, tiling, options), problem)
+    triangles = with_arguments(compressed(rows, codes, segments, tiling, options), problem)
     return sandwich.with_robust_errors(
-        run_problem(estimates.least_squares, compressed, options, estimate_scale),
+        run_problem(estimates.estimate, triangles, options, estimate_scale),
         whitened_rows(rows, options).rows,
         kind,
         codes,

@@ -6,11 +6,24 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxest.core import autoregression
-from jaxest.core.arrays import as_diagonal, finite, joined, namespace, total
+from jaxest.core import autoregression, linalg
+from jaxest.core.arrays import (
+    all_finite,
+    as_diagonal,
+    branch,
+    constant,
+    finite,
+    hermitian,
+    identity_like,
+    joined,
+    namespace,
+    tangent_only,
+    total,
+)
+from jaxest.core.batches import anywhere
 from jaxest.core.compress import compress
 from jaxest.core.product import matmul
-from jaxest.core.roots import Whitening, whitening
+from jaxest.core.roots import Whitening, whitening, whitening_beside_identity, whitening_of_factor
 from jaxest.core.types import Rows, used
 from jaxest.status import Status, flag
 
@@ -38,7 +51,57 @@ def by_variances(rows: Rows, var: Array) -> Whitened:
     """A variance that is not positive becomes a negative weight, which the kernels report."""
     xp, positive = namespace(var), var > 0
     weights = xp.where(positive, 1 / xp.where(positive, var, 1), xp.where(var <= 0, -1, var))
+    if (given := rows.weights) is not None:
+        valid = (given >= 0) & (weights >= 0) & xp.isfinite(given) & xp.isfinite(weights)
+        # A row that either excludes is excluded. Otherwise the fault of either stays.
+        fault = xp.where((given < 0) | (weights < 0), -1, constant(given * weights))
+        fault = xp.where((given == 0) | (weights == 0), 0, fault)
+        weights = xp.where(valid, finite(given) * finite(weights), fault)
     return Whitened(rows._replace(weights=weights))
+
+
+def by_weights(rows: Rows) -> tuple[Whitened, Array]:
+    """With the weights multiplied into the rows, and their roots."""
+    xp, rows = namespace(rows.X), rows.masked()
+    w = rows.weight()
+    assert w is not None
+    status = variance_status(w, w >= 0).max(-1)
+    status = status if rows.status is None else xp.maximum(status, rows.status)
+    positive, logdet = (w > 0) & xp.isfinite(w), -rows.log_weights().sum(-1)
+    root = xp.where(positive, xp.sqrt(xp.where(positive, w, 1)), 0)[..., None]
+    return _transformed(rows._replace(mask=w != 0), lambda a: (root * a, logdet), status), root
+
+
+def with_weights(rows: Rows, whiten: Callable[[Rows], Whitened]) -> Whitened:
+    """For the covariance W^(−½) V W^(−½), where `whiten` knows V."""
+    xp, (rows, _, logdet, _) = namespace(rows.X), by_weights(rows)[0]
+    assert rows.mask is not None and rows.status is not None
+
+    def whitened(mask: Array | None) -> Whitened:
+        own = whiten(rows._replace(mask=mask))
+        status = xp.maximum(own.rows.status, rows.status)
+        return own._replace(
+            rows=own.rows._replace(status=status, mask=rows.mask), logdet=own.logdet + logdet
+        )
+
+    # Each pattern of gaps has a factorisation of its own, which weights alone do not need.
+    return branch(anywhere(~rows.mask), lambda: whitened(rows.mask), lambda: whitened(None))
+
+
+def by_low_rank(rows: Rows, U: Array) -> Whitened:
+    """For diag(1 / weights) + UUᴴ, by the reflections that make [I; √w U] a triangle T."""
+    xp, ((rows, _, logdet, _), root) = namespace(U), by_weights(rows)
+    U = used(root, U)
+    V, faulty = root * finite(U), flag(~all_finite(U, (-2, -1)), Status.NONFINITE)
+    W = whitening_beside_identity(hermitian(V))
+    inverse = hermitian(W.matrix)
+    Q = matmul(V, inverse)
+    middle = linalg.upper_inverse(inverse + identity_like(inverse))
+
+    def reflected(columns: Array) -> tuple[Array, Array]:
+        return columns - matmul(Q, matmul(middle, matmul(hermitian(Q), columns))), logdet + W.logdet
+
+    return _transformed(rows, reflected, xp.maximum(xp.maximum(rows.status, faulty), W.status))
 
 
 def by_matrix(rows: Rows, matrix: Array) -> Whitened:
@@ -56,7 +119,7 @@ def by_factor(rows: Rows, factor: Array, status: Array | None = None) -> Whitene
     if (mask := rows.mask) is not None:
         others = as_diagonal(~mask).astype(factor.dtype)
         factor = joined([xp.where(mask[..., None], factor, 0), others], -1)
-    W = whitening(None, factor)
+    W = whitening_of_factor(factor)
     return _by_whitening(
         rows, W if status is None else W._replace(status=xp.maximum(status, W.status))
     )
@@ -108,17 +171,16 @@ def _apply(rows: Rows, columns: Array, transform: Transform) -> tuple[Array, Arr
     xp, real = namespace(rows.X), np.finfo(rows.dtype).dtype
     columns = used(None if rows.mask is None else rows.mask[..., None], columns)
     columns = xp.asarray(columns, rows.dtype)
-    # NaN stays out of the transform, where it would reach the gradient of shared noise.
-    clean = finite(columns)
-    whitened, logdet = transform(clean)
-    whitened = xp.asarray(whitened, rows.dtype)
-    return whitened if clean is columns else xp.where(
-        xp.isfinite(columns), whitened, np.nan
-    ), logdet.astype(real)
+    whitened, logdet = transform(columns if xp is np else constant(columns))
+    if xp is not np:  # NaN stays out of the derivative, where it would reach that of shared noise
+        clean, logdet = transform(finite(columns))
+        whitened = constant(whitened) + tangent_only(clean)
+    return xp.asarray(whitened, rows.dtype), logdet.astype(real)
 
 
 def _transformed(rows: Rows, transform: Transform, status: Array) -> Whitened:
     ones = namespace(rows.X).ones((1,) * (rows.y.ndim - 1) + (rows.y.shape[-1], 1), rows.dtype)
+    ones = ones if rows.constant is None else rows.constant[..., None]
     (X, _), (y, _), (ones, logdet) = (
         _apply(rows, a, transform) for a in (rows.X, rows.y[..., None], ones)
     )

@@ -16,6 +16,7 @@ from jaxest.core.arrays import (
     namespace,
     pad_end,
     real_diagonal,
+    tangent_only,
     trailing,
 )
 from jaxest.core.product import matmul
@@ -29,6 +30,40 @@ class Standardised(NamedTuple):
     prior: Prior
     status: Array
     logdet: Array | float = 0.0  # zero, with the derivative of the prior's normalising constant
+
+
+class Root(NamedTuple):
+    """β = μ + Lz as in `Prior`, but with any number of columns, and with L's own derivative."""
+
+    L: Array  # (..., p, k), or (..., p) if it is diagonal
+    flat: Array  # (..., k)
+    zeros: Array | None = None  # to add to LLᴴ, with the derivative that leaves a singular L's span
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self.L.ndim == self.flat.ndim
+
+    @classmethod
+    def of(cls, prior: Prior) -> "Root":
+        root, flat, _, whitener, cov, _ = prior
+        if namespace(root) is np:
+            return cls(root, flat)
+        assert cov is not None and whitener is not None
+        if prior.is_diagonal:
+            moves = whitener > 0
+            L = jnp.where(moves, jnp.sqrt(jnp.where(moves, cov, 1)), root)
+            return cls(L, flat, tangent_only(jnp.where(moves, 0, cov)))
+        L = root + tangent_only(matmul(cov, hermitian(whitener))) / 2
+        proper = jnp.where(flat[..., None, :], 0, L)
+        return cls(L, flat, tangent_only(cov - matmul(proper, hermitian(proper))))
+
+    def relative_to(self, variance: Array) -> "Root":
+        scales = namespace(variance).where(self.flat, 1, variance[..., None] ** -0.5)
+        return Root(
+            self.L * (scales if self.is_diagonal else scales[..., None, :]),
+            self.flat,
+            None if self.zeros is None else self.zeros / trailing(variance, self.zeros),
+        )
 
 
 def relative_to(prior: Prior, variance: Array) -> Prior:
@@ -69,13 +104,16 @@ def from_matrix(matrix: Array, dtype: np.dtype) -> Standardised:
     )
 
 
-def from_factor(L: Array, square: bool) -> Standardised:
-    """Unless it must be `square`, the root is the factor itself, and has no `cov`."""
+def factor_as_root(L: Array) -> tuple[Root, Array]:
+    xp, L = namespace(L), pad_end(L, -1, 1 - L.shape[-1])
+    status = flag(~xp.isfinite(L).all((-2, -1)), Status.NONFINITE)
+    return Root(finite(L), xp.zeros(L[..., 0, :].shape, bool)), status
+
+
+def from_factor(L: Array) -> Standardised:
+    (L, *_), status = factor_as_root(L)
     xp, (p, k) = namespace(L), L.shape[-2:]
-    status, L = flag(~xp.isfinite(L).all((-2, -1)), Status.NONFINITE), finite(L)
     flat = xp.zeros(L.shape[:-1], bool)
-    if not square:
-        return Standardised(Prior(L, flat), status)
     root = hermitian(linalg.qr(hermitian(L))[1]) if k > p else pad_end(constant(L), -1, p - k)
     if xp is np:  # the rest serves derivatives
         return Standardised(Prior(root, flat), status)

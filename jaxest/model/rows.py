@@ -10,8 +10,9 @@ from jaxest.core.arrays import namespace, trailing
 from jaxest.core.batches import batch_shape
 from jaxest.core.compress import compress
 from jaxest.core.types import Reading, Rows, Triangle
+from jaxest.covariance import is_correlated
 from jaxest.inputs.problem import Options, Problem, Tally, in_precision
-from jaxest.model.noise import Whitened, variance_status
+from jaxest.model.noise import Whitened, variance_status, with_weights
 
 
 def whitened_rows(problem: Problem, options: Options, may_compress: bool = False) -> Whitened:
@@ -27,7 +28,10 @@ def whitened_rows(problem: Problem, options: Options, may_compress: bool = False
         shape = (*batch_shape(problem, rows.y.ndim - 1), 1)
         X, y = xp.zeros((*shape, rows.X.shape[-1]), rows.dtype), xp.zeros(shape, rows.dtype)
         return Whitened(Rows(X, y, mask=xp.zeros(shape, bool)))
-    whitened = Whitened(rows) if noise is None else noise._whiten(rows, may_compress)
+    if is_correlated(noise) and rows.weights is not None:
+        whitened = with_weights(rows, lambda rows: noise._whiten(rows, False))
+    else:
+        whitened = Whitened(rows) if noise is None else noise._whiten(rows, may_compress)
     return whitened if tally is None else whitened._replace(logdet=tally.logdet, nobs=tally.nobs)
 
 

@@ -1,6 +1,5 @@
 """What a `Summary` keeps of its rows, and how that takes in more."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jaxest.core.compress import compress
 from jaxest.core.running import Pair
 from jaxest.inference.estimate import Estimate
 from jaxest.inputs.problem import Options, Problem, Tally
+from jaxest.model import estimates
 from jaxest.model.rows import as_problem, at_unit_variance, whitened_rows
 from jaxest.status import Status, flag
 
@@ -115,18 +115,13 @@ def merge(first: Stream, second: Stream) -> Stream:
 
 
 def estimate(
-    stream: Stream,
-    arguments: Problem,
-    function: Callable[..., Estimate],
-    options: Options,
-    *static: Any,
+    stream: Stream, arguments: Problem, options: Options, estimate_scale: bool
 ) -> Estimate:
-    """`function(problem, options, *static)`, for these rows and the other arguments."""
+    """From these rows and the other arguments."""
     T, tally = stream.triangle, Tally(stream.float_count(), stream.logdet[0], stream.status)
     problem = arguments._replace(X=T[..., :-2], y=T[..., -1], constant=T[..., -2], tally=tally)
-    result = function(
-        problem, options._replace(dtype=np.promote_types(options.dtype, T.dtype)), *static
-    )
+    options = options._replace(dtype=np.promote_types(options.dtype, T.dtype))
+    result = estimates.estimate(problem, options, estimate_scale)
     return result._replace(effective_nobs=stream.effective[0])
 
 

@@ -65,7 +65,7 @@ class Tuned:
             problem = self._compressed._replace(
                 noise=Isotropic(scale), prior=prior, prior_mean=mean
             )
-            estimate = run_problem(estimates.posterior, problem, self._options)
+            estimate = run_problem(estimates.estimate, problem, self._options)
             fit = Fit(estimate, self._options.axis, self._labels)
             if not isinstance(fit.coef, jax.core.Tracer):
                 self.__dict__["_fit"] = fit

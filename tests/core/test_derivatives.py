@@ -162,7 +162,7 @@ def test_a_design_per_problem_with_gaps(rng, dtype, order):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("p", "diagonal"), [(3, True), (3, False), (33, True)])
+@pytest.mark.parametrize(("p", "diagonal"), [(3, True), (3, False), (90, True)])
 def test_singular_prior(rng, p, diagonal):
     v = normal(rng, p) * (np.arange(p) > 0)
     prior, C = (
@@ -335,8 +335,8 @@ def test_equal_shapes_never_retrace(rng, monkeypatch):
     chex.clear_trace_counter()
     monkeypatch.setattr(
         jaxest.model.estimates,
-        "posterior",
-        chex.assert_max_traces(jaxest.model.estimates.posterior, n=1),
+        "estimate",
+        chex.assert_max_traces(jaxest.model.estimates.estimate, n=1),
     )
     for noise in 0.5, 2.0:
         X = jnp.asarray(normal(rng, N, P))

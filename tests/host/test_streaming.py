@@ -44,8 +44,8 @@ def test_neighbouring_batch_sizes_share_their_code(rng, monkeypatch):
     chex.clear_trace_counter()
     monkeypatch.setattr(
         jaxest.model.estimates,
-        "least_squares",
-        chex.assert_max_traces(jaxest.model.estimates.least_squares, n=2),
+        "estimate",
+        chex.assert_max_traces(jaxest.model.estimates.estimate, n=2),
     )
     X = normal(rng, 1040, 4, 1)
     for count in range(1015, 1035):

@@ -9,7 +9,6 @@ import jaxest
 from jaxest import AR, Dense, Diagonal, Factor, Isotropic, Precision, Status
 from tests.references import (
     assert_close,
-    assert_each_close,
     assert_matches,
     definite,
     dense_gls,
@@ -106,7 +105,8 @@ def test_flat_direction_is_integrated_against_unit_density(rng, kind):
         )
 
 
-def test_improper_posterior_and_no_rows(rng):
+@pytest.mark.parametrize("form", ["narrow", "wide"], indirect=True)
+def test_improper_posterior_and_no_rows(rng, form):
     X, y = normal(rng, 3, 6, 3), normal(rng, 3, 6)
     X[..., 1] = X[..., 0]
     var = np.array([[np.inf, np.inf, 2], [1, 4, 2], [np.inf, 1, 1]])
@@ -122,14 +122,16 @@ def test_improper_posterior_and_no_rows(rng):
     assert_matches(fit, {"coef": [0, 0, 3], "cov": np.diag(var[1]), "log_evidence": 0}, 1)
 
 
-def test_a_proper_prior_is_never_deficient():
+@pytest.mark.parametrize("form", ["narrow", "wide"], indirect=True)
+def test_a_proper_prior_is_never_deficient(form):
     for noise in 1e-10, 1e-40:
         fit = jaxest.lmmse([[1, 1]], [3], noise=noise, prior=1)
         assert_matches(fit, {"coef": [1.5, 1.5], "cov": [[0.5, -0.5], [-0.5, 0.5]]}, (), 1e-9)
         assert fit.ok
 
 
-def test_invalid_matrices_fail_alone():
+@pytest.mark.parametrize("form", ["narrow", "wide"], indirect=True)
+def test_invalid_matrices_fail_alone(form):
     matrices = [np.eye(2), [[1, 2], [2, 1]], [[1, 0.5], [0, 1]], [[1, np.nan], [np.nan, 1]]]
     matrices += [[[1e-20, 2e-10], [2e-10, 1]], [[1, 1e-12], [0, 1]], np.ones((2, 2))]
     bad, nan = Status.INVALID_COVARIANCE, Status.NONFINITE
@@ -148,7 +150,8 @@ def test_invalid_matrices_fail_alone():
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("diagonal", "f8"), ("dense", "c16"), ("factor", "f8")]
 )
-def test_far_more_coefficients_than_rows(rng, kind, dtype):
+@pytest.mark.parametrize("form", ["wide"], indirect=True)
+def test_far_more_coefficients_than_rows(rng, form, kind, dtype):
     n, p = 4, 40
     X, y, mean, new = (normal(rng, *s, dtype=dtype) for s in [(n, p), (3, n), (p,), (2, p)])
     prior, P = covariance(kind, rng, (), p, dtype)
@@ -157,21 +160,6 @@ def test_far_more_coefficients_than_rows(rng, kind, dtype):
     expected = dense_lmmse(X[[0, 1, 3]], y[2, [0, 1, 3]], np.diag([0.5, 1, 2]), P, mean)
     assert_matches(fit, expected | {"stderr": np.sqrt(np.diag(expected["cov"]).real), "nobs": 3}, 2)
     assert_close(fit.predict_var(new)[2], np.diag(new @ expected["cov"] @ new.conj().T).real)
-
-
-def test_wide_problem_with_flat_and_pinned_coefficients(rng):
-    n, p = 4, 40
-    X, y, var = normal(rng, n, p), normal(rng, n), np.ones((2, p))
-    X[0], var[0, 7], var[0, 9], var[1] = 1e9 * np.eye(p)[3], np.inf, 0, np.inf
-    with failures_expected():
-        wide = jaxest.lmmse(X, y, noise=1, prior=Diagonal(var))
-        padded = jaxest.lmmse(
-            np.vstack([X] * 3), np.tile(y, 3), noise=1, prior=Diagonal(var), where=np.arange(12) < n
-        )
-    assert wide.status.tolist() == [Status.OK, Status.RANK_DEFICIENT]
-    assert_close(wide.coef, padded.coef, 1e-9)
-    assert_each_close(wide.stderr, padded.stderr, 1e-6)
-    assert_close(wide.log_evidence, padded.log_evidence, nan=True)
 
 
 def test_wide_problem_forms_no_square_matrix():

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxest.core import algebra, rank
 from jaxest.core.cpu.compiler import subroutine
 from jaxest.core.cpu.job import INPUT, OUTPUT, Field, Job, Kernel, fields
@@ -14,10 +16,27 @@ from jaxest.core.cpu.planning import Layout, Operand, across_problems, plan
 from jaxest.core.cpu.projection import orthogonalise
 from jaxest.core.cpu.target import block_rows
 from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
-from jaxest.core.entries import Part, full, larger, tiny, unit
+from jaxest.core.entries import (
+    Part,
+    abs2,
+    conj,
+    epsilon,
+    full,
+    larger,
+    less,
+    magnitude,
+    real,
+    sqrt,
+    tiny,
+    unit,
+    where,
+)
+from jaxest.core.roots import ROUNDING
 from jaxest.core.route import cores
+from jaxest.core.steps import INVALID, NONFINITE
 
-CHOLESKY, DIVIDE, QR, SVD, ABSORPTION = range(5)
+CHOLESKY, DIVIDE, QR, SVD, ABSORPTION, WHITENING = range(6)
+SINGLE = 2.0**-23  # its ε
 # Each operation's number, and the matrices that its inputs go into and its results come from.
 OPERATIONS = {
     "cholesky": (CHOLESKY, ["A"], ["result"]),
@@ -25,12 +44,13 @@ OPERATIONS = {
     "qr": (QR, ["A"], ["result", "square"]),
     "absorption": (ABSORPTION, ["A", "square"], ["changes"]),
     "svd": (SVD, ["A"], ["values", "square"]),
+    "whitening": (WHITENING, ["A"], ["square", "status"]),
 }
 FIELDS = {
-    "operation": Field.INTEGER,
+    **fields(Field.INTEGER, "operation given_in_single"),
     "Q": Field.BLOCK,
     **fields(Field.NUMBERS, "matrix A result square sums changes work"),
-    "values": Field.REALS,
+    **fields(Field.REALS, "values status"),
 }
 
 
@@ -48,6 +68,8 @@ def factorise(shared: Any) -> None:
             orthogonalise(job.Q, job.square, job.sums, False)
         elif job.operation == SVD:
             _singular_values(job)
+        elif job.operation == WHITENING:
+            _whitening(job)
         else:
             _absorption(job)
         store_outputs(job, -1)
@@ -83,6 +105,37 @@ def _absorption(job: Any) -> None:
                 changes[i, j] = changes[i, j] + work[i, j]
 
 
+@subroutine
+def _whitening(job: Any) -> None:
+    """`roots.whitening`. The matrix is factored as its conjugate, so that W is filled by rows."""
+    R, W, sizes, p = job.matrix, job.square, job.values, job.matrix.shape[0]
+    eps, probe = SINGLE if job.given_in_single else epsilon(sizes[0]), full(sizes[0], 0.0)
+    for j in range(p):
+        sizes[j] = sqrt(real(R[j, j]))
+    invalid = probe > 0.0
+    for i in range(p):
+        invalid = invalid | (real(R[i, i]) < 0.0)
+        for j in range(i, p):
+            upper, lower = conj(R[i, j]) * 0.5, R[j, i] * 0.5
+            invalid = invalid | (magnitude(upper - lower) > sizes[i] * sizes[j] * (eps**0.5 / 2))
+            R[i, j] = upper + lower
+            probe = probe + abs2((upper + lower) * 0.0)
+    algebra.cholesky(R)
+    definite = probe == 0.0
+    for j in range(p):
+        definite = definite & (real(R[j, j]) > sizes[j] * (ROUNDING * eps) ** 0.5)
+        sizes[j] = 1.0 / real(R[j, j])
+    status = where(definite, 0.0, where(probe == 0.0, INVALID, NONFINITE))
+    job.status[0] = status = where(invalid, INVALID, status)
+    algebra.set_diagonal(W, 1.0)
+    for t in range(p):
+        for i in range(t, -1, -1):
+            total = W[t, i]
+            for j in range(t, i, -1):
+                total = less(total, R[i, j], W[t, j])
+            W[t, i] = where(status > 0.0, W[t, i], total * sizes[i])
+
+
 KERNEL = Kernel(2, factorise, FIELDS)
 
 
@@ -101,6 +154,7 @@ def run(name: str, matrices: Sequence[Any], results: Sequence[Any]) -> list[Any]
 def _job(name: str, inputs: tuple[Layout, ...], outputs: tuple[Layout, ...], cores: int) -> Job:
     operation, sources, targets = OPERATIONS[name]
     dtype, (*batch, n, p) = inputs[0].dtype, inputs[0].shape
+    dtype = np.promote_types(dtype, np.float64) if operation == WHITENING else dtype
     ndim, height = len(batch), block_rows(dtype)
     operands = {key: Operand(a, INPUT) for key, a in zip(sources, inputs, strict=True)}
     operands |= {key: Operand(a, OUTPUT) for key, a in zip(targets, outputs, strict=True)}
@@ -112,6 +166,7 @@ def _job(name: str, inputs: tuple[Layout, ...], outputs: tuple[Layout, ...], cor
     place = Part("Q", 0, 0, (n, p), (0, 1), (blocks, 0)) if blocks else Part("matrix", 0, 0, (n, p))
     values = {
         "operation": operation,
+        "given_in_single": inputs[0].dtype.char in "fF",
         "Q": (p * max(blocks, operation == ABSORPTION), height),
         "matrix": (0 if blocks else n, p),
         "A": place,
@@ -119,5 +174,6 @@ def _job(name: str, inputs: tuple[Layout, ...], outputs: tuple[Layout, ...], cor
         **dict.fromkeys(["square", "changes", "work"], (p, p)),
         "sums": (2, p),
         "values": (1, p),
+        "status": (1, 1),
     }
     return plan(KERNEL, dtype, values, operands, ndim, grid, cores)

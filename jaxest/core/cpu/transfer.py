@@ -14,7 +14,7 @@ from jaxest.core.cpu.memory import I64, address_of, lane_count
 from jaxest.core.cpu.target import VECTOR_BYTES
 
 LOADED = {BYTE: ir.IntType(8), FLOAT32: ir.FloatType()}  # beside the kernel's own precision
-STORED = {BYTE: ir.IntType(8), INT32: I32}
+STORED = LOADED | {INT32: I32}
 
 
 def vector_of(kinds: Any) -> Any:
@@ -71,7 +71,8 @@ def _fetch(builder: Builder, code: Value, addresses: list[Value], like: Any) -> 
 
 def _put(builder: Builder, code: Value, address: Value, value: Value) -> None:
     def emit(kind: Any) -> None:
-        write(builder, address, value if kind == value.type else builder.fptosi(value, kind))
+        is_integer = isinstance(getattr(kind, "element", kind), ir.IntType)
+        write(builder, address, (builder.fptosi if is_integer else builder.fptrunc)(value, kind))
 
     by_element(builder, code, STORED, value.type, emit)
 
@@ -154,13 +155,17 @@ def _prefetch_tile(builder: Builder, kinds: Any, _: Value, address: Value, step:
 
 @builtin(types.void)
 def _store_tile(builder: Builder, kinds: Any, *args: Value) -> Any:
-    _, address, lane, slot, to_odd, to_even = args
+    _, code, address, lane, slot, to_odd, to_even = args
     vector = vector_of(kinds)
     slots = _spaced(builder, slot, [to_odd, to_even], vector.count)
     targets = _spaced(builder, address, [lane], vector.count)
-    rows = [read(builder, place, vector) for place in slots]
-    for target, value in zip(targets, _transposed(builder, rows), strict=True):
-        write(builder, target, value)
+    rows = _transposed(builder, [read(builder, place, vector) for place in slots])
+
+    def emit(kind: Any) -> None:
+        for target, value in zip(targets, rows, strict=True):
+            write(builder, target, builder.fptrunc(value, kind))
+
+    by_element(builder, code, {FLOAT32: LOADED[FLOAT32]}, vector, emit)
 
 
 @builtin(types.void)
@@ -299,12 +304,12 @@ def _store_runs(job: Any, view: Any, start: int, rows: int, only: int) -> None:
 def _store_next_tile(view: Any, address: int, slot: int, k: int) -> None:
     to_odd, to_even = VECTOR_BYTES if view.odd else view.gap, view.gap - VECTOR_BYTES * view.odd
     address, slot = address + k * view.element_bytes, slot + (k >> view.odd) * view.gap
-    _store_tile(view, address, view.lane, slot, to_odd, to_even)
+    _store_tile(view, view.element, address, view.lane, slot, to_odd, to_even)
 
 
 @never_inlined
 def _store_numbers(view: Any, address: int, slot: int, lanes: int) -> None:
-    if lanes == lane_count(view) and view.element >= FLOAT32:
+    if lanes * view.element_bytes == VECTOR_BYTES and view.element >= FLOAT32:
         _scatter(view, address, view.lane, slot)
         return
     for i in range(lanes):

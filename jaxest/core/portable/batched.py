@@ -45,7 +45,8 @@ def svd(A: Array) -> tuple[Array, Array, Array]:
         return turned[..., moved, :], state[1] | turn.any()
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        return *lax.fori_loop(0, 2 * half - 1, rotate, (state[0], False)), state[2] + 1
+        columns, turned = lax.fori_loop(0, 2 * half - 1, rotate, (state[0], False))
+        return columns, turned, state[2] + 1
 
     start = pad_end(columns, -2, p % 2), jnp.array(True), jnp.array(0)
     columns = lax.while_loop(lambda state: state[1] & (state[2] < SWEEPS), sweep, start)[0]

@@ -85,8 +85,7 @@ def _columns(rows: Rows, dtype: np.dtype) -> Array:
         A = xp.sqrt(w.astype(A.real.dtype))[..., None] * used(w[..., None], A)
     if is_complex(A):
         A = xp.stack([A.real, A.imag], -1).reshape(*A.shape[:-1], 2 * A.shape[-1])
-    n, height = A.shape[-2], block_height(A.shape[-1])
-    return A if n <= height else pad_end(A, -2, -n % height)
+    return pad_end(A, -2, -A.shape[-2] % block_height(*A.shape[-2:]))
 
 
 def _gram(parts: Array, dtype: np.dtype) -> Array:

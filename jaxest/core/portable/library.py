@@ -18,6 +18,8 @@ from jax import Array, lax
 from jaxest.core.arrays import conj, finite, hermitian, namespace, pad_end
 from jaxest.core.portable import batched
 
+SUBSTITUTED = 32  # columns at a time
+
 
 def _for_each(
     in_numpy: Callable[..., Any],
@@ -66,9 +68,14 @@ def divide(B: Array, R: Array) -> Array:
     """BR⁻¹, by substitution."""
 
     def in_numpy(B: np.ndarray, R: np.ndarray) -> np.ndarray:
-        from scipy.linalg import get_blas_funcs  # slow to import
-
-        return np.asarray(get_blas_funcs("trsm", (B, R))(1, R.T, B.T, lower=True).T)
+        # SciPy's solver has a pool of threads of its own, and it and NumPy's stall each other.
+        if (half := len(R) // 2) > SUBSTITUTED // 2:
+            first = in_numpy(B[:, :half], R[:half, :half])
+            rest = in_numpy(B[:, half:] - first @ R[:half, half:], R[half:, half:])
+            return np.hstack([first, rest])
+        if not (R.diagonal().all() and np.isfinite(R).all()):
+            return np.full_like(B, np.nan)
+        return np.linalg.solve(R.T[::-1, ::-1], B.T[::-1])[::-1].T  # an upper matrix has no pivots
 
     def in_jax(B: Array, R: Array) -> Array:
         """Transposed, B is in the column order that the libraries want, and is not copied."""

@@ -17,26 +17,29 @@ from jaxest.core.arrays import (
 )
 from jaxest.core.portable import library
 from jaxest.core.product import matmul, matvec
-from jaxest.core.sums import BLOCK, length
+from jaxest.core.sums import BLOCK, FEW, length
 from jaxest.core.types import Rows, used, weighted
 
 QR_ROWS = 64  # of the blocks of a long matrix
 PROJECTED_ROWS = 1 << 13  # a sum of so many errs by under √ε, which a second round removes
 
 
-def block_height(columns: int) -> int:
-    return max(BLOCK, 4 * columns)
+def block_height(n: int, columns: int, most: int = BLOCK) -> int:
+    """Of equal blocks that cover n rows."""
+    return -(-n // max(1, -(-n // max(most, 4 * columns))))
 
 
-def cross(a: Array, b: Array, height: int = 0) -> Array:
+def cross(a: Array, b: Array, most: int = BLOCK) -> Array:
     """aᴴb, summed by blocks of rows so that its rounding does not grow with their number."""
-    height = max(height, block_height(a.shape[-1]))
-    if a.shape[-2] <= height:
-        return matmul(hermitian(a), b)
-    rest = a.shape[-2] % height
+    n, height = a.shape[-2], max(1, block_height(a.shape[-2], a.shape[-1], most))
+    if n <= height or (n <= FEW * height and a.shape[-1] > BLOCK):  # a library's best shapes
+        blocks = (slice(i, i + height) for i in range(0, max(n, 1), height))
+        return total(matmul(hermitian(a[..., s, :]), b[..., s, :]) for s in blocks)
+    rest = n % height
     terms = [matmul(hermitian(a[..., :rest, :]), b[..., :rest, :])] if rest else []
-    blocks = a.shape[-2] // height
-    a, b = (x[..., rest:, :].reshape(*x.shape[:-2], blocks, height, x.shape[-1]) for x in (a, b))
+    a, b = (
+        x[..., rest:, :].reshape(*x.shape[:-2], n // height, height, x.shape[-1]) for x in (a, b)
+    )
     return total([*terms, namespace(a).moveaxis(matmul(hermitian(a), b), -3, -1).copy().sum(-1)])
 
 

@@ -265,6 +265,7 @@ def test_a_count_of_rows_past_single_precision():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "features", "width", "dtype"),
     [("haswell", "+avx,+avx2,+fma", 32, "f4"), ("x86-64", "", 16, "c16")],

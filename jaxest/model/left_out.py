@@ -1,0 +1,197 @@
+"""How well each row is predicted by the others.
+
+One fit gives that in closed form, by dividing by 1 − leverage. Where that difference or the rest of
+the residual sum cancels, the problem is fitted again without the row. Leverages sum to at most p,
+so few rows need it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxest.core.arrays import abs2, finite, hermitian, joined, namespace, or_nan
+from jaxest.core.batches import anywhere
+from jaxest.core.compress import whitened
+from jaxest.core.product import matmul, matvec
+from jaxest.core.segments import Segments, Tiling
+from jaxest.core.sums import length
+from jaxest.covariance import is_correlated
+from jaxest.inference import members
+from jaxest.inference.estimate import Estimate
+from jaxest.inputs.problem import Options, Problem, run_problem
+from jaxest.model import groups
+from jaxest.model.estimates import estimate
+from jaxest.model.rows import whitened_rows
+from jaxest.model.wide.error import Wide
+from jaxest.status import has_estimate
+
+
+class LeaveOneOut(NamedTuple):
+    """What `leave_one_out` returns. All but `status` have an entry per row.
+
+    >>> jaxest.leave_one_out(np.ones((4, 1)), [1, 2, 3, 6]).leverage
+    array([0.25, 0.25, 0.25, 0.25])
+    """
+
+    leverage: Array
+    """The row's weight in its own fitted value, from 0 to 1. It is 0 if the row is excluded."""
+    residual: Array
+    """y less its prediction from the other rows. NaN if it is excluded or they have none."""
+    variance: Array
+    """That of `residual`, or inf. A scale that is estimated comes from the other rows too."""
+    status: Array
+    """The `Status` of each problem, with all its rows."""
+
+
+class Own(NamedTuple):
+    """What each row adds to the others: a row of unit noise, which is `size` times its own."""
+
+    rows: Array  # (..., n, p + 1): [X y]
+    size: Array  # (..., n), and 0 where it is excluded
+    whitened: Array  # [X y]
+    directions: Array | None  # under correlated noise, `rows` is directionsᴴ @ whitened
+
+
+class Seen(NamedTuple):
+    """A fit as each of those rows sees it, at unit noise."""
+
+    residual: Array
+    variance: Array  # of the prediction
+    level: Array  # of the noise, or NaN
+    rss_root: Array
+    dof: Array
+    live: Array  # 1, or NaN
+
+
+def of_batch(problem: Problem, options: Options, estimate_scale: bool) -> LeaveOneOut:
+    def first(rows: Array) -> Array:
+        return rows & (namespace(rows).cumsum(rows, axis=-1) == 1)
+
+    fit = functools.partial(estimate, options=options, estimate_scale=estimate_scale)
+    return _left_out(problem, options, fit, _seen, first)
+
+
+def of_table(
+    problem: Problem,
+    codes: Array,
+    segments: Segments,
+    tiling: Tiling,
+    options: Options,
+    estimate_scale: bool,
+) -> LeaveOneOut:
+    count, index = len(segments.sizes), namespace(codes).arange(len(codes))
+
+    def fit(rows: Problem) -> Estimate:
+        whole = groups.compressed(rows, codes, segments, tiling, options)
+        return run_problem(estimate, groups.with_arguments(whole, problem), options, estimate_scale)  # type: ignore[no-any-return]
+
+    def seen(fit: Estimate, rows: Array) -> Seen:
+        return members.by_group(fit, rows, codes.clip(max=count - 1), _seen)  # type: ignore[no-any-return]
+
+    def first(rows: Array) -> Array:
+        if isinstance(rows, jax.Array):
+            least = jax.ops.segment_min(jnp.where(rows, index, len(index)), codes, count + 1)
+        else:
+            least = np.full(count + 1, len(index))
+            np.minimum.at(least, codes[rows], index[rows])
+        return least[codes] == index  # type: ignore[no-any-return]
+
+    return _left_out(groups.row_part(problem), options, fit, seen, first)
+
+
+def _own(problem: Problem, options: Options) -> Own:
+    xp, rows, n = namespace(problem.X), whitened_rows(problem, options).rows, problem.X.shape[-2]
+    A, root, _ = whitened(joined([rows.X, rows.y.astype(rows.dtype)[..., None]], -1), rows)
+    if not is_correlated(problem.noise):
+        return Own(A, xp.ones(n, A.real.dtype) if root is None else root, A, None)
+    identity = xp.eye(n, dtype=options.dtype)[(None,) * (A.ndim - 2)]
+    units = problem._replace(X=identity, y=None, where=rows.mask)
+    W = finite(whitened_rows(units, options._replace(omit_nan=False)).rows.X)
+    size = length(W.mT)
+    directions = W / xp.where(size > 0, size, 1)[..., None, :]
+    return Own(matmul(hermitian(directions), A), size, A, directions)
+
+
+def _seen(fit: Estimate, rows: Array) -> Seen:
+    xp, X, (level, known) = namespace(rows), rows[..., :-1], members.noise_level(fit)
+    residual = rows[..., -1] - matvec(X, finite(fit.coef))
+    variance = members.variances(fit._replace(scale=None, variance=None), X)
+    rss_root = fit.residual_norm if fit.scale_is_estimated else level
+    live = or_nan(xp.ones_like(level), has_estimate(fit.status))
+    shared = or_nan(level, known), finite(rss_root), fit.dof, live
+    return Seen(
+        residual, variance, *(xp.broadcast_to(a[..., None], residual.shape) for a in shared)
+    )
+
+
+def _slack(fit: Estimate, seen: Seen, own: Own, mean: Array | None) -> tuple[Array, Array, Array]:
+    """1 − leverage, the residual, and where the first has lost too many digits."""
+    eps = np.finfo(fit.rss.dtype).eps
+    if not isinstance(fit.uncertainty, Wide):
+        slack = 1 - finite(seen.variance)
+        return slack, seen.residual, slack < eps**0.25
+    # With more columns than rows, every row may have a leverage near 1.
+    (N, W), X, y = fit.uncertainty.complement(), own.whitened[..., :-1], own.whitened[..., -1]
+    misfit = matvec(N, y if mean is None else y - matvec(X, finite(mean)))
+    N, W = (a if own.directions is None else matmul(a, own.directions) for a in (N, W))
+    slack = abs2(N).sum(-2)
+    return slack, matvec(hermitian(N), misfit), slack <= eps**0.5 * abs2(W).sum(-2)
+
+
+def _left_out(
+    problem: Problem,
+    options: Options,
+    fit: Callable[[Problem], Estimate],
+    seen_by: Callable[[Estimate, Array], Seen],
+    first: Callable[[Array], Array],
+) -> LeaveOneOut:
+    """`first` keeps the first of the marked rows in each problem."""
+    xp, whole, own = namespace(problem.X), fit(problem), _own(problem, options)
+    seen, (n, p) = seen_by(whole, own.rows), problem.X.shape[-2:]
+    live, in_use = seen.live == 1, (seen.live == 1) & (own.size > 0)
+    slack, residual, doubtful = _slack(whole, seen, own, problem.prior_mean)
+    slack = xp.where(doubtful | ~in_use, 1, slack)
+    level, known = finite(seen.level), ~xp.isnan(seen.level)
+    if whole.scale_is_estimated:
+        rest = 1 - abs2(residual / xp.where(seen.rss_root > 0, seen.rss_root, 1)) / slack
+        known, lost = known & (seen.dof > 1), rest < np.finfo(rest.dtype).eps ** 0.25
+        level = seen.rss_root * xp.sqrt(xp.where(lost, 1, rest) / (seen.dof - 1).clip(min=1))
+        doubtful = doubtful | (lost & known)
+
+    def without_a_row(state: Any) -> Any:
+        waiting, results = state
+        row = first(waiting)
+        kept = ~row if problem.where is None else problem.where & ~row
+        new = seen_by(fit(problem._replace(where=kept)), own.rows)
+        slack = xp.where(xp.isfinite(new.variance), 1 / (1 + finite(new.variance)), 0)
+        values = slack, new.residual, finite(new.level), ~xp.isnan(new.level)
+        return waiting & ~row, jax.tree.map(functools.partial(xp.where, row), values, results)
+
+    state: Any = doubtful & in_use, xp.broadcast_arrays(slack, residual / slack, level, known)
+    state = state[0], tuple(state[1])
+    if xp is np:
+        while state[0].any():
+            state = without_a_row(state)
+    else:  # a loop of a fixed length has a derivative
+
+        @jax.checkpoint
+        def step(state: Any, _: None) -> Any:
+            return lax.cond(anywhere(state[0]), without_a_row, lambda same: same, state), None
+
+        few = own.directions is None and not isinstance(whole.uncertainty, Wide)
+        state = lax.scan(step, state, length=min(n, p + 2 + p // 16) if few else n)[0]
+    slack, residual, level, known = state[1]
+
+    predicted, size = in_use & (slack > 0), xp.where(in_use, own.size, 1)
+    variance = or_nan((level / size) ** 2 / xp.where(predicted, slack, 1), in_use & known)
+    return LeaveOneOut(
+        or_nan((1 - slack).clip(0), live),
+        or_nan(residual / size, predicted),
+        xp.where(in_use & ~predicted, np.inf, variance),
+        whole.status,
+    )

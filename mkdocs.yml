@@ -4,6 +4,7 @@ nav:
   - index.md
   - estimators.md
   - shapes.md
+  - names.md
   - inference.md
   - streams.md
   - tuning.md

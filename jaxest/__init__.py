@@ -4,7 +4,8 @@ import importlib
 
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, LowRank, Precision
 from jaxest.estimators import error_cov, gain, lmmse, lse, mse, wls
-from jaxest.fit import Contrast, Fit, FTest
+from jaxest.fit import Fit
+from jaxest.hypotheses import Contrast, FTest
 from jaxest.rolling import rolling
 from jaxest.status import EstimationError, EstimationWarning, Status
 from jaxest.summary import Summary, summarize

@@ -14,13 +14,11 @@ from jax import Array
 from jax.tree_util import GetAttrKey, register_pytree_with_keys
 
 from jaxest.core import autoregression
-from jaxest.core.arrays import as_diagonal, finite, hermitian, hermitian_part, is_complex, namespace
+from jaxest.core.arrays import finite, hermitian, hermitian_part, namespace
 from jaxest.core.product import matmul
 from jaxest.core.roots import semidefinite_status, whitening
 from jaxest.core.types import Rows
-from jaxest.host.arrays import as_array
 from jaxest.model import noise, prior
-from jaxest.status import Status, flag
 
 
 class Covariance:
@@ -53,14 +51,7 @@ class Covariance:
                 f"{type(self).__name__} + {type(other).__name__} is not supported. Add a Diagonal "
                 "or Isotropic to a Factor, or add the matrices and pass Dense."
             )
-        if isinstance(own, Diagonal):
-            return LowRank(own.var, factor.L)
-        var, L = as_array("Isotropic(var)", own.var), as_array("Factor(L)", factor.L)
-        if var.ndim == 0:  # which must not widen the result
-            var = var.astype(
-                np.result_type(L.real.dtype, np.complex64 if is_complex(var) else "f4")
-            )
-        return LowRank(var[..., None].repeat(L.shape[-2] if L.ndim > 1 else 1, -1), factor.L)
+        return (LowRank if isinstance(own, Diagonal) else _IsotropicLowRank)(own.var, factor.L)
 
     def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
         """Rows with this noise, as uncorrelated ones."""
@@ -217,23 +208,33 @@ class LowRank(Covariance):
     L: Any
     core_axes = {"var": 1, "L": 2}
 
+    @property
+    def _diagonal(self) -> Any:
+        return self.var
+
     def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
-        own = noise.by_variances(rows, _real(self.var, rows.dtype)).rows
+        own = noise.by_variances(rows, _real(self._diagonal, rows.dtype)).rows
         return noise.by_low_rank(own, _cast(self.L, rows.dtype))
 
     def _as_prior(self, p: int, dtype: np.dtype) -> prior.Standardised:
-        var = _real(self.var, dtype)
-        own = prior.from_matrix(as_diagonal(var) + _gram(_cast(self.L, dtype)), dtype)
-        negative = flag((var < 0).any(-1), Status.INVALID_COVARIANCE)
-        return own._replace(status=namespace(var).maximum(own.status, negative))
+        return prior.from_sum(_real(self._diagonal, dtype), _cast(self.L, dtype))
 
     def _after(self, H: Array) -> tuple[Array, Array]:
-        (a, first), (b, second) = Diagonal(self.var)._after(H), Factor(self.L)._after(H)
+        (a, first), (b, second) = Diagonal(self._diagonal)._after(H), Factor(self.L)._after(H)
         return a + b, namespace(H).maximum(first, second)
 
     def _between(self, H: Array) -> tuple[Array, Array]:
-        (a, first), (b, second) = Diagonal(self.var)._between(H), Factor(self.L)._between(H)
+        (a, first), (b, second) = Diagonal(self._diagonal)._between(H), Factor(self.L)._between(H)
         return a + b, namespace(H).maximum(first, second)
+
+
+@dataclass(frozen=True, eq=False)
+class _IsotropicLowRank(LowRank):
+    core_axes = {"var": 0, "L": 2}
+
+    @property
+    def _diagonal(self) -> Any:
+        return self.var[..., None].repeat(self.L.shape[-2], -1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,9 +6,16 @@ from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from jaxest.covariance import AR, Covariance
 from jaxest.fit import Fit
-from jaxest.inputs.checks import NanPolicy, check, check_choice, limit_square, require_variance
+from jaxest.inputs.checks import (
+    Call,
+    NanPolicy,
+    check,
+    check_choice,
+    limit_square,
+    require_variance,
+)
 from jaxest.inputs.eager import checked_once
-from jaxest.inputs.problem import Options, Problem, run_problem
+from jaxest.inputs.problem import Problem, run_problem
 from jaxest.model import estimates
 from jaxest.model import gain as filters
 from jaxest.model import groups as grouping
@@ -31,6 +38,7 @@ def lse(
     robust: Robust = None,
     groups: Any = None,
     num_groups: int | None = None,
+    min_nobs: int | None = None,
 ) -> Fit:
     """Least squares: β̂ = (XᴴX)⁻¹Xᴴy, with error covariance σ²(XᴴX)⁻¹.
 
@@ -47,9 +55,10 @@ def lse(
         robust: Makes `cov` the sandwich estimate, which holds under unequal variances. HC0 weighs
             each row by its squared residual, HC1 by that times nobs / dof, and HC2 and HC3 by that
             over 1 − leverage and its square.
-        groups: A label per row of a long table, with X `(N, p)` and y `(N,)`. There is one problem
-            per label, in the order of `fit.groups`.
+        groups: A label per row of a long table, or several columns of them. There is one problem
+            per label, in the order of `fit.groups`, on a last batch axis.
         num_groups: Says that the labels are 0 to num_groups − 1, so that they can be traced.
+        min_nobs: A problem with fewer rows in use has the status `NO_DATA`.
 
     >>> X = np.column_stack([np.ones(4), np.arange(4)])
     >>> jaxest.lse(X, [[1, 3, 2, 5], [0, 1, 2, 3]]).coef.round(6) + 0
@@ -57,7 +66,7 @@ def lse(
            [0. , 1. ]])
     """
     return _least_squares(
-        Problem(X, y, where=where), scale, robust, nan_policy, axis, groups, num_groups
+        Problem(X, y, where=where), scale, robust, nan_policy, axis, groups, num_groups, min_nobs
     )
 
 
@@ -75,6 +84,7 @@ def wls(
     robust: Robust = None,
     groups: Any = None,
     num_groups: int | None = None,
+    min_nobs: int | None = None,
 ) -> Fit:
     """Weighted or generalised least squares for noise of covariance σ²V.
 
@@ -96,7 +106,14 @@ def wls(
             "weights= for relative precisions or noise= for a known covariance, or call lse."
         )
     return _least_squares(
-        Problem(X, y, weights, where, noise), scale, robust, nan_policy, axis, groups, num_groups
+        Problem(X, y, weights, where, noise),
+        scale,
+        robust,
+        nan_policy,
+        axis,
+        groups,
+        num_groups,
+        min_nobs,
     )
 
 
@@ -114,6 +131,7 @@ def lmmse(
     axis: int = -1,
     groups: Any = None,
     num_groups: int | None = None,
+    min_nobs: int | None = None,
 ) -> Fit:
     """The linear minimum mean-square error estimate of a β with mean μ and covariance P.
 
@@ -131,11 +149,9 @@ def lmmse(
     (array([1., 1.]), np.float64(-2.968245))
     """
     given = Problem(X, y, weights, where, noise, prior, prior_mean)
-    problem, options = check(given, nan_policy, axis, ("y", "noise", "prior"), groups)
-    require_variance(problem)
-    return _fit(
-        estimates.estimate, problem, options, grouping.check(groups, num_groups, problem, y)
-    )
+    call = check(given, nan_policy, axis, ("y", "noise", "prior"), groups, num_groups, min_nobs)
+    require_variance(call.problem)
+    return _fit(call)
 
 
 def error_cov(
@@ -194,7 +210,9 @@ def gain(
     >>> jaxest.gain(np.ones((3, 1)), noise=1, prior=1)
     array([[0.25, 0.25, 0.25]])
     """
-    problem, options = check(Problem(X, None, weights, where, noise, prior), required=("noise",))
+    problem, options, *_ = check(
+        Problem(X, None, weights, where, noise, prior), required=("noise",)
+    )
     require_variance(problem)
     n, p = problem.X.shape[-2:]
     if square := filters.by_unit_responses(problem):
@@ -213,35 +231,27 @@ def split_scale(scale: Scale, noise: Any) -> tuple[Any, bool]:
 
 
 def _least_squares(
-    given: Problem,
-    scale: Scale,
-    robust: Robust,
-    nan_policy: str,
-    axis: int,
-    groups: Any,
-    num_groups: int | None,
+    given: Problem, scale: Scale, robust: Robust, nan_policy: str, axis: int, *options: Any
 ) -> Fit:
     check_choice("robust", robust, (None, "HC0", "HC1", "HC2", "HC3"))
     scale, estimate = split_scale(scale, given.noise)
-    problem, options = check(given._replace(scale=scale), nan_policy, axis, ("y",), groups)
-    table = grouping.check(groups, num_groups, problem, given.y)
+    call = check(given._replace(scale=scale), nan_policy, axis, ("y",), *options)
+    return _fit(call, estimate, robust)
+
+
+def _fit(call: Call, estimate_scale: bool = False, robust: Robust = None) -> Fit:
+    (problem, options, names, *_), table = call, grouping.table_of(call)
     if robust is None:
-        return _fit(estimates.estimate, problem, options, table, estimate)
-    if table is None:
-        return _fit(estimates.with_robust_errors, problem, options, None, estimate, robust)
-    result = table.run(grouping.with_robust_errors, problem, options, estimate, robust)
-    return reported(Fit(result, options.axis, table.labels))
-
-
-def _fit(
-    function: Any, problem: Problem, options: Options, table: grouping.Table | None, *static: Any
-) -> Fit:
-    problem = problem if table is None else table.compressed(problem, options)
-    estimate = run_problem(function, problem, options, *static)
-    return reported(Fit(estimate, options.axis, None if table is None else table.labels))
+        problem = problem if table is None else table.compressed(problem, options)
+        result = run_problem(estimates.estimate, problem, options, estimate_scale)
+    elif table is None:
+        result = run_problem(estimates.with_robust_errors, problem, options, estimate_scale, robust)
+    else:
+        result = table.run(grouping.with_robust_errors, problem, options, estimate_scale, robust)
+    return reported(Fit(result, options.axis, names))  # type: ignore[no-any-return]
 
 
 def _before_data(given: Problem, trace: bool) -> Any:
-    problem, options = check(given, required=("noise",))
+    problem, options, *_ = check(given, required=("noise",))
     require_variance(problem)
     return reported(run_problem(expected_error, problem, options, trace)).value

@@ -1,55 +1,28 @@
 """What an estimator returns."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int, Real
 
-from jaxest.host.arrays import as_array, is_jax
+from jaxest.host.arrays import is_dask, is_jax
 from jaxest.host.dispatch import run
 from jaxest.host.precision import Precise, has_precise, ready_for, rounded
-from jaxest.host.stored import Stored
-from jaxest.inference import members, tails
+from jaxest.hypotheses import Contrast, FTest
+from jaxest.inference import members, tables, tails
 from jaxest.inference.estimate import Estimate
-from jaxest.inputs.checks import check_indexes
-from jaxest.inputs.labels import Labels
+from jaxest.inputs import combinations
+from jaxest.inputs.groups import Keys
+from jaxest.inputs.labels import Axis, Names, named_pytree
+from jaxest.inputs.matching import Matcher
 from jaxest.status import EstimationError, Status, count_statuses, describe, has_estimate, reported
 
 
-class Contrast(NamedTuple):
-    """A two-sided test of cᵀβ = 0: on Student's t where the scale was estimated, else the normal.
-
-    >>> jaxest.lse(np.ones((4, 1)), np.ones(4), scale=1).contrast([1]).t
-    array(2.)
-    """
-
-    estimate: Array
-    stderr: Array
-    """inf where the contrast is not estimable."""
-    t: Array
-    """estimate / stderr, or 0 if the estimate is only rounding. Complex |t|² is F(2, 2 dof)."""
-    pvalue: Array
-
-
-class FTest(NamedTuple):
-    """A joint test of Cβ = 0. It is NaN where a row of C is not estimable.
-
-    >>> jaxest.lse(np.eye(2), [3, 4], scale=1).f_test(np.eye(2)).statistic.round(6)
-    np.float64(12.5)
-    """
-
-    statistic: Array
-    pvalue: Array
-    df_num: Array
-    df_denom: Array | None
-    """None where the scale is known: df_num · statistic then follows χ²."""
-
-
-@jax.tree_util.register_dataclass
+@named_pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit:
     """The estimates of a batch of problems, with their errors. An immutable pytree.
@@ -64,7 +37,7 @@ class Fit:
 
     _estimate: Estimate
     _axis: int = dataclasses.field(metadata={"static": True})
-    _labels: Labels | None = dataclasses.field(default=None, metadata={"static": True})
+    _names: Names = dataclasses.field(metadata={"static": True})
 
     @property
     def coef(self) -> Inexact[Array, "*batch p"]:
@@ -83,8 +56,13 @@ class Fit:
 
     @property
     def groups(self) -> np.ndarray | None:
-        """The sorted labels of a long table, one per problem."""
-        return None if self._labels is None else self._labels.values
+        """The sorted labels of a long table, one per problem. From several columns, tuples."""
+        return None if self._names.groups is None else self._names.groups.values
+
+    @property
+    def terms(self) -> tuple[Hashable, ...] | None:
+        """The names of X's columns, or None. New rows and contrasts are matched by them."""
+        return self._names.terms
 
     @property
     def ok(self) -> Bool[Array, "*batch"]:
@@ -165,31 +143,36 @@ class Fit:
         """
         return self._at_rows(members.variances, X, groups)
 
-    def contrast(self, c: ArrayLike) -> Contrast:
+    def contrast(self, c: Any) -> Contrast:
         """Test cᵀβ = 0, for a vector `(p,)` or for each row of `(..., q, p)`.
+
+        If the fit has `terms`, c may be a name, a mapping such as `{"a": 1, "b": -1}`, or a list
+        of those. Terms that it does not name count 0.
 
         >>> fit = jaxest.lse([[1, 0], [1, 1], [1, 2], [1, 3]], [1, 3, 2, 5])
         >>> fit.contrast([0, 1]).pvalue.round(4)
         np.float64(0.1685)
         """
-        is_vector, rows = self._combinations("c", c, vector=True)
-        estimate, stderr, t = self._with_rows(members.contrast, rows)
-        dof = self._test_dof()
-        pvalue = tails.pvalue(abs(t), self._parts, None if dof is None else dof[..., None])
-        return Contrast(*(x[..., 0] if is_vector else x for x in (estimate, stderr, t, pvalue)))
+        rows, labels = combinations.contrasts("c", c, self.coef.shape[-1], self._matcher())
+        tests = self._with_rows(members.contrast, rows[None] if rows.ndim == 1 else rows)
+        return self._tested(tests, labels or Axis(None) if rows.ndim > 1 else None)
 
-    def f_test(self, C: ArrayLike) -> FTest:
+    def f_test(self, C: Any) -> FTest:
         """Test Cβ = 0 jointly, for C `(..., q, p)`: F = (Cβ̂)ᴴ(C cov Cᴴ)⁺(Cβ̂) / rank C.
+
+        C may be given by name, as to `contrast`.
 
         >>> fit = jaxest.lse([[1, 0], [1, 1], [1, 2], [1, 3]], [1, 3, 2, 5])
         >>> fit.f_test(np.eye(2)).statistic.round(3)
         np.float64(13.444)
         """
+        rows, _ = combinations.contrasts("C", C, self.coef.shape[-1], self._matcher())
         root, rank = self._with_rows(
-            members.joint_statistic, self._combinations("C", C, vector=True)[1]
+            members.joint_statistic, rows[None] if rows.ndim == 1 else rows
         )
         count, dof = rank * self._parts, self._test_dof()
-        return FTest(root**2, tails.pvalue(root, count, dof), count, dof)
+        test = FTest(root**2, tails.pvalue(root, count, dof), count, dof)
+        return test._of(self.status, None, Names(problems=tuple(self._names.axes(root.shape))))
 
     def conf_int(self, level: float = 0.95) -> Inexact[Array, "*batch p 2"]:
         """Lower and upper bounds, coef ∓ t · stderr, on the last axis.
@@ -199,12 +182,8 @@ class Fit:
         >>> jaxest.lse(np.ones((4, 1)), np.zeros(4), scale=4).conf_int().round(2)
         array([[-1.96,  1.96]])
         """
-        if not isinstance(level, float | np.floating) or not 0 < level < 1:
-            raise ValueError(
-                f"level must be a number between 0 and 1, such as 0.95, not {level!r}."
-            )
         dof = self._test_dof()
-        t = tails.critical_value(float(level), None if dof is None else dof[..., None], self.rss)
+        t = tails.critical_value(level, None if dof is None else dof[..., None], self.rss)
         return run(
             members.interval,
             (self._estimate, t),
@@ -244,6 +223,19 @@ class Fit:
             traced=True,
         )
 
+    def to_frame(self, level: float = 0.95) -> Any:
+        """A pandas table with a row per problem and term, indexed by their labels.
+
+        Its columns are `estimate`, `stderr`, `t`, `pvalue`, the interval's `lower` and `upper` at
+        that `level`, `status`, and `qvalue`: Benjamini and Hochberg's adjustment of each term's
+        p-values, over the problems that have one.
+
+        >>> fit = jaxest.lse({"one": 1, "x": [0, 1, 2, 3]}, [1, 3, 2, 5])
+        >>> fit.to_frame().loc["x", "pvalue"].round(4)
+        np.float64(0.1685)
+        """
+        return (self.compute() if is_dask(self.coef) else self)._each_term()._table(level, "term")
+
     def raise_if_failed(self) -> None:
         """Raise `EstimationError`, with the counts by status, unless every problem is OK."""
         if isinstance(self.status, jax.core.Tracer):
@@ -268,12 +260,26 @@ class Fit:
             return f"Fit(coef={self.coef!r})"
         if self.status.ndim == 0:
             coef = np.array2string(np.asarray(self.coef), precision=4, threshold=8, separator=", ")
-            return f"Fit(coef={coef}, nobs={self.nobs}, status={Status(int(self.status)).name})"
+            rest = f"nobs={self.nobs}, status={Status(int(self.status)).name}"
+            if self.terms is None:
+                return f"Fit(coef={coef}, {rest})"
+            tests = self._each_term()
+            table = tables.as_text(tests._fields, self.terms, np.transpose(tests), len(self.terms))
+            return f"Fit({rest})\n{table}"
         counts = count_statuses(np.asarray(self.status))
         summary = "".join(f", {member.name}={count}" for member, count in counts.items())
-        return (
-            f"Fit(batch={self.status.shape}, p={self.coef.shape[-1]}, {self.coef.dtype}{summary})"
-        )
+        batch, p = self.status.shape, self.coef.shape[-1]
+        title = f"Fit(batch={batch}, p={p}, {self.coef.dtype}{summary})"
+        if self.terms is None or not self.status.size:
+            return title
+        places = np.unravel_index(np.arange(min(self.status.size, tables.SHOWN)), batch)
+        labels = [
+            place if axis is None or axis.labels is None else [axis.labels[i] for i in place]
+            for axis, place in zip(self._names.axes(batch), places, strict=True)
+        ]
+        rows = [" ".join(map(str, own)) for own in zip(*labels, strict=True)]
+        first = np.asarray(self.coef[places])
+        return f"{title}\n{tables.as_text(self.terms, rows, first, self.status.size)}"
 
     def _per_problem(self, value: Any) -> Any:
         return (jnp if is_jax(value) else np).broadcast_to(value, self.status.shape).copy()
@@ -304,26 +310,36 @@ class Fit:
     def _test_dof(self) -> Any:
         return self._parts * self.dof if self._estimate.scale_is_estimated else None
 
-    def _combinations(self, name: str, rows: ArrayLike, vector: bool = False) -> tuple[bool, Any]:
-        """Whether `rows` was a vector, and `rows` as a floating array (..., m, p)."""
-        array, p = as_array(name, rows), self.coef.shape[-1]
-        if array.ndim < (1 if vector else 2) or array.shape[-1] != p:
-            raise ValueError(
-                f"{name} must have shape (..., m, {p}), with the fit's {p} columns, but it has "
-                f"shape {array.shape}."
-                + (f" For one row, pass {name}[None]." if array.shape == (p,) else "")
-            )
-        array = np.asarray(array) if isinstance(array, Stored) else array
-        array = array[None] if (is_vector := array.ndim == 1) else array
-        if np.ma.is_masked(rows):
-            array = np.where(np.ma.getmask(rows), np.nan, array)
-        if isinstance(array, np.ndarray) and has_precise(self._estimate):
-            return is_vector, Precise.of(array)
-        if array.dtype.kind in "biu":
-            array = array.astype(np.finfo(self.coef.dtype).dtype)
-        return is_vector, array
+    def _matcher(self) -> Matcher:
+        return Matcher(self._names, self.status.shape, "the fit")
+
+    def _each_term(self) -> Contrast:
+        tests = run(members.contrast, (self._estimate,), self.status.ndim, work=self._work)
+        return self._tested(tests, Axis(self.terms))
+
+    def _tested(self, tests: Any, last: Axis | None) -> Contrast:
+        """From the estimates, errors and t of the contrasts on the `last` axis, or of only one."""
+        dof = None if (dof := self._test_dof()) is None else dof[..., None]
+        arrays: Any = (
+            *tests,
+            tails.pvalue(abs(tests[2]), self._parts, dof),
+            self.status[..., None],
+            dof,
+        )
+        axes = self._names.axes(tests[0].shape[:-1])
+        if last is None:
+            arrays, names = jax.tree.map(lambda x: x[..., 0], arrays), Names(None, None, (*axes,))
+        else:
+            names = Names((), None, (*axes, last))
+        return Contrast(*arrays[:4])._of(arrays[4], arrays[5], names)
+
+    def _floating(self, rows: Any) -> Any:
+        if isinstance(rows, np.ndarray) and has_precise(self._estimate):
+            return Precise.of(rows)
+        return rows.astype(np.finfo(self.coef.dtype).dtype) if rows.dtype.kind in "biu" else rows
 
     def _with_rows(self, function: Callable[[Estimate, Array], Any], rows: Any) -> Any:
+        rows = self._floating(rows)
         try:
             np.broadcast_shapes(rows.shape[:-2], self.status.shape)
         except ValueError:
@@ -343,17 +359,18 @@ class Fit:
     def _at_rows(
         self, function: Callable[[Estimate, Array], Array], X: ArrayLike, groups: Any
     ) -> Any:
-        rows = self._combinations("X", X)[1]
+        rows = combinations.new_rows(X, self.coef.shape[-1], match := self._matcher())
         if groups is None:
             values = self._with_rows(function, rows)
-            return (jnp if is_jax(values) else np).moveaxis(
-                values, -1, max(self._axis, -values.ndim)
-            )
-        if self._labels is None or rows.ndim != 2:
+        elif self._names.groups is None or rows.ndim != 2:
             raise ValueError(
                 "groups= needs a fit with one problem per group, and X of shape (m, p)."
             )
-        check_indexes(X=X, groups=groups)
-        index = self._labels.find(groups, rows.shape[0])
-        operands = ready_for((rows, index), self._estimate), rows, index
-        return run(members.by_group, operands, 0, function)
+        else:
+            rows, index = (
+                self._floating(rows),
+                Keys.of(groups, len(rows), match).find(self._names.groups),
+            )
+            operands = ready_for((rows, index), self._estimate), rows, index
+            values = run(members.by_group, operands, 0, function)
+        return (jnp if is_jax(values) else np).moveaxis(values, -1, max(self._axis, -values.ndim))

@@ -20,7 +20,8 @@ from jaxest.host.arrays import is_jax
 from jaxest.host.dispatch import run
 from jaxest.inference.estimate import Estimate
 from jaxest.inputs.checks import NanPolicy, check, check_count, refuse_correlated
-from jaxest.inputs.problem import Options, Problem, batch_ndims
+from jaxest.inputs.labels import Axis, Names
+from jaxest.inputs.problem import Options, Problem, batch_ndims, batch_of, row_part
 from jaxest.model import estimates
 from jaxest.model import groups as grouping
 from jaxest.model.noise import Whitened
@@ -34,7 +35,7 @@ def rolling(
     X: ArrayLike,
     y: ArrayLike,
     *,
-    window: int,
+    window: int | None,
     min_nobs: int | None = None,
     weights: ArrayLike | None = None,
     noise: Covariance | ArrayLike | None = None,
@@ -51,48 +52,52 @@ def rolling(
     The other arguments are those of `wls`, and the noise must be uncorrelated.
 
     Args:
-        window: The window's length in rows, excluded ones among them.
+        window: The window's length in rows, excluded ones among them. None is all rows so far.
         min_nobs: A window with fewer rows in use is NaN, with the status NO_DATA and no warning.
-            By default it is `window`.
+            By default it is `window`, or p if that is None.
         groups: Each window holds the last rows of its own group. Results keep the table's order.
 
     >>> jaxest.rolling(np.ones((4, 1)), [1, 3, 5, 9], window=2).coef[:, 0]
     array([nan,  2.,  4.,  7.])
     """
-    window = check_count("window", window)
-    min_nobs = window if min_nobs is None else check_count("min_nobs", min_nobs)
-    if min_nobs > window:
-        raise ValueError(f"min_nobs={min_nobs} can never be met in a window of {window} rows.")
+    window = None if window is None else check_count("window", window)
     scale, estimate = split_scale(scale, noise)
     given = Problem(X, y, weights, where, noise, scale=scale)
-    problem, options = check(given, nan_policy, axis, ("y",), groups)
+    problem, options, names, row_labels, _ = call = check(
+        given, nan_policy, axis, ("y",), groups, num_groups, min_nobs
+    )
     refuse_correlated(problem, "rolling")
-    table = grouping.check(groups, num_groups, problem, y)
-    n = problem.X.shape[-2]
+    table, (n, p) = grouping.table_of(call), problem.X.shape[-2:]
     if n == 0:
         raise ValueError("rolling needs at least one row, but X has none.")
-    static = options, min(window, n), min_nobs, estimate
+    min_nobs = options.min_nobs or window or p
+    if window is not None and min_nobs > window:
+        raise ValueError(f"min_nobs={min_nobs} can never be met in a window of {window} rows.")
+    static = options, min(window or n, n), min_nobs, estimate
 
     if table is None:
-        fit = _along_series(problem, None, *static)
+        fit, series = _along_series(problem, None, *static), names.problems
     else:
-        if any(jax.tree.leaves(batch_ndims(problem))):
-            raise ValueError(
-                "With groups=, rolling takes one scale and one isotropic noise for all."
-            )
-        order = table.segments.order
-        xp = jnp if is_jax((problem, order)) else np
-        codes = xp.asarray(table.codes)[order]
-        codes = xp.where(codes == len(table.labels.values), NO_GROUP, codes)
-        rows = grouping.row_part(problem)
-        rows = jax.tree.map(lambda x: namespace(x, order).asarray(x)[order], rows)
-        rows = rows._replace(noise=rows.noise or problem.noise, scale=problem.scale)
-        fit = _along_series(rows, codes, *static)
-        back = xp.argsort(order)
-        fit = jax.tree.map(lambda x: x[back], fit)
+        fit, series = _in_table(problem, table, *static), names.problems[:-1]
     if isinstance(fit.status, np.ndarray):
         warn(describe(np.where(fit.status == Status.NO_DATA, 0, fit.status)))
-    return Fit(fit, -1)
+    return Fit(fit, -1, Names(names.terms, None, (*series, row_labels or Axis(None, name="row"))))
+
+
+def _in_table(problem: Problem, table: grouping.Table, *static: Any) -> Estimate:
+    """With each group's rows side by side, and then back in the table's order."""
+    if batch_of(grouping.with_arguments(Problem(np.empty((0, 0))), problem)):
+        raise ValueError("With groups=, rolling takes one scale and one isotropic noise for all.")
+    order, rows = table.segments.order, row_part(problem)
+    xp = jnp if is_jax((problem, order)) else np
+    codes = xp.asarray(table.codes)[order]
+    codes = xp.where(codes == len(table.segments.sizes), NO_GROUP, codes)
+    rows = jax.tree.map(
+        lambda x, axis: namespace(x, order).asarray(x).take(order, axis), rows, batch_ndims(rows)
+    )
+    fit = _along_series(grouping.with_arguments(rows, problem), codes, *static)
+    back, axis = xp.argsort(order), fit.status.ndim - 1
+    return jax.tree.map(lambda x: x.take(back, axis), fit)  # type: ignore[no-any-return]
 
 
 def _along_series(problem: Problem, codes: Any, *static: Any) -> Estimate:

@@ -22,7 +22,7 @@ class Status(enum.IntEnum):
     RANK_DEFICIENT = 1
     """The data do not determine every coefficient; `coef` is the minimum-norm solution."""
     NO_DATA = 2
-    """No row is in use; the results are NaN."""
+    """No row is in use, or fewer than `min_nobs`; the results are NaN."""
     NONFINITE = 3
     """A value in use is NaN or infinite; the results are NaN."""
     INVALID_COVARIANCE = 4
@@ -42,7 +42,7 @@ def has_estimate(status: Array) -> Array:
 
 _CAUSES = {
     Status.RANK_DEFICIENT: "the minimum-norm solution is given",
-    Status.NO_DATA: "no row is in use",
+    Status.NO_DATA: "no row is in use, or fewer than min_nobs",
     Status.NONFINITE: 'NaN or inf is in use; nan_policy="omit" skips rows with NaN',
     Status.INVALID_COVARIANCE: "a negative weight, zero noise, or an invalid covariance",
     Status.INVALID_LABEL: "a row in use has a label outside num_groups; exclude it with where=",

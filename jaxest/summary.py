@@ -1,6 +1,7 @@
 """Rows that arrive over time, folded into a summary whose size does not depend on their number."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -11,16 +12,18 @@ from jaxtyping import ArrayLike
 from jaxest.covariance import Covariance, Isotropic
 from jaxest.estimators import Scale, split_scale
 from jaxest.fit import Fit
-from jaxest.host.arrays import as_array
 from jaxest.host.dispatch import run
 from jaxest.host.precision import has_precise, ready_for, rounded
-from jaxest.inputs.checks import NanPolicy, check, check_broadcast, refuse_correlated
-from jaxest.inputs.problem import Options, Problem, batch_ndims, run_problem
+from jaxest.inputs.checks import Call, NanPolicy, check, check_broadcast, refuse_correlated
+from jaxest.inputs.containers import Labelled, read
+from jaxest.inputs.labels import Axis, Names, named_pytree
+from jaxest.inputs.matching import TERMS, Matcher
+from jaxest.inputs.problem import Problem, batch_ndims, run_problem
 from jaxest.model import stream
 from jaxest.status import reported
 
 
-@jax.tree_util.register_dataclass
+@named_pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Summary:
     """All that the estimators need of the rows so far. An immutable pytree, from `summarize`.
@@ -32,6 +35,12 @@ class Summary:
     _stream: stream.Stream
     _noise_is_known: bool = dataclasses.field(metadata={"static": True})
     _axis: int = dataclasses.field(metadata={"static": True})
+    _names: Names = dataclasses.field(metadata={"static": True})
+
+    @property
+    def terms(self) -> tuple[Hashable, ...] | None:
+        """The names of X's columns, or None. Later rows that have names are matched by them."""
+        return self._names.terms
 
     @property
     def nobs(self) -> Array:
@@ -61,7 +70,8 @@ class Summary:
         array([2.])
         """
         given = Problem(X, y, weights, where, noise, tally=self._stream.status)
-        problem, options = _check(given, forget, nan_policy, self._axis if axis is None else axis)
+        axis, match = self._axis if axis is None else axis, self._matcher()
+        problem, options, names, *_ = _check(given, forget, nan_policy, axis, match)
         self._check_columns(problem, "X")
         known = self._common_noise(noise is not None, problem.X.shape[-2] == 0)
         own = ready_for(problem, self._stream)
@@ -70,7 +80,8 @@ class Summary:
             problem = rounded(problem)
             options = options._replace(dtype=np.promote_types(problem.X.dtype, problem.y.dtype))
         ndims = own.status.ndim, batch_ndims(problem)
-        return Summary(run(stream.update, (own, problem), ndims, options), known, self._axis)
+        result = run(stream.update, (own, problem), ndims, options)
+        return Summary(result, known, self._axis, self._kept(names))
 
     def merge(self, other: "Summary") -> "Summary":
         """The summary of both sets of rows, with their weights as they are.
@@ -84,6 +95,7 @@ class Summary:
                 f"merge takes a Summary, not {type(other).__name__}. Add rows with update."
             )
         self._check_columns(other._as_problem(), "other")
+        other = other._matched(match := self._matcher())
         check_broadcast(
             other._as_problem()._replace(tally=self._stream.status), tally="the summary"
         )
@@ -91,7 +103,7 @@ class Summary:
         first, second = self._stream, other._stream
         operands = ready_for(second, first), ready_for(first, second)
         merged = run(stream.merge, operands, (first.status.ndim, second.status.ndim))
-        return Summary(merged, known, self._axis)
+        return Summary(merged, known, self._axis, self._kept(match.names()))
 
     def lse(self, *, scale: Scale = None) -> Fit:
         """The fit that `jaxest.wls` gives on all the rows, with their weights as forgotten.
@@ -134,13 +146,34 @@ class Summary:
     def _fit(
         self, arguments: dict[str, Any], required: tuple[str, ...], estimate_scale: bool
     ) -> Fit:
-        problem, options = check(self._as_problem()._replace(**arguments), required=required)
+        given = self._as_problem()._replace(**arguments)
+        problem, options, names, *_ = check(given, required=required, match=self._matcher())
         problem = problem._replace(X=None)
         own = ready_for(problem, self._stream)
         ndims = own.status.ndim, batch_ndims(problem)
         estimate = run(stream.estimate, (own, problem), ndims, options, estimate_scale)
         nobs = self.nobs.reshape(estimate.nobs.shape)
-        return reported(Fit(estimate._replace(nobs=nobs), self._axis))
+        return reported(Fit(estimate._replace(nobs=nobs), self._axis, names))
+
+    def _matcher(self) -> Matcher:
+        return Matcher(self._names, self._stream.status.shape, "the summary")
+
+    def _kept(self, names: Names) -> Names:
+        """A scan's carry must keep its structure, so it takes on no terms."""
+        return self._names if isinstance(self._stream.status, jax.core.Tracer) else names
+
+    def _matched(self, match: Matcher) -> "Summary":
+        """With its problems and columns in the order of another's."""
+        own, p = self._stream, self._as_problem().X.shape[-1]
+        for i, axis in enumerate(self._names.axes(own.status.shape)):
+            places = Labelled(np.arange(own.status.shape[i]), None, (axis,))
+            order = match("other", places, before=own.status.ndim - 1 - i).values
+            if order is not places.values:
+                own = jax.tree.map(lambda x, i=i, order=order: x.take(order, i), own)
+        places = Labelled(np.arange(p), None, (Axis(self.terms, "columns"),))
+        if (order := match("other", places, TERMS).values) is not places.values:
+            own = run(stream.with_columns, (own,), own.status.ndim, tuple(order.tolist()))
+        return dataclasses.replace(self, _stream=own)
 
     def _is_empty(self) -> bool:
         return not isinstance(self.nobs, jax.core.Tracer) and not self.nobs.any()
@@ -180,14 +213,16 @@ def summarize(
     >>> summary.update([[1, 2], [1, 3]], [2, 5]).lse().coef
     array([1.1, 1.1])
     """
-    problem, options = _check(Problem(X, y, weights, where, noise), forget, nan_policy, axis)
-    return Summary(run_problem(stream.summarize, problem, options), noise is not None, options.axis)
+    given = Problem(X, y, weights, where, noise)
+    problem, options, names, *_ = _check(given, forget, nan_policy, axis, Matcher())
+    result = run_problem(stream.summarize, problem, options)
+    return Summary(result, noise is not None, options.axis, names)
 
 
-def _check(given: Problem, forget: Any, nan_policy: str, axis: int) -> tuple[Problem, Options]:
-    forget = as_array("forget", forget)
-    if not isinstance(forget, jax.core.Tracer) and not ((forget > 0) & (forget <= 1)).all():
-        raise ValueError(f"forget must lie in (0, 1], such as 0.99, but it is {forget}.")
-    problem, options = check(given._replace(scale=forget), nan_policy, axis, required=("y",))
-    refuse_correlated(problem, "A Summary")
-    return problem._replace(tally=None), options
+def _check(given: Problem, forget: Any, nan_policy: str, axis: int, match: Matcher) -> Call:
+    values = (item := read("forget", forget)).filled()
+    if not isinstance(values, jax.core.Tracer) and not ((values > 0) & (values <= 1)).all():
+        raise ValueError(f"forget must lie in (0, 1], such as 0.99, but it is {values}.")
+    call = check(given._replace(scale=item), nan_policy, axis, ("y",), match=match)
+    refuse_correlated(call.problem, "A Summary")
+    return call._replace(problem=call.problem._replace(tally=None))

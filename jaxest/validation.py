@@ -50,7 +50,7 @@ def leave_one_out(
     scale, estimate = split_scale(scale, noise)
     given = Problem(X, y, weights, where, noise, prior, prior_mean, scale)
     required = ("y",) if prior is None else ("y", "noise")
-    problem, options = check(given, nan_policy, axis, required, groups)
+    problem, options, *_ = call = check(given, nan_policy, axis, required, groups, num_groups)
     n, p = problem.X.shape[-2:]
     if n == 0:
         raise ValueError("leave_one_out needs at least one row, but X has none.")
@@ -58,10 +58,11 @@ def leave_one_out(
         require_variance(problem)
     if square := is_correlated(problem.noise):
         limit_square(problem, "leave_one_out")
-    if (table := grouping.check(groups, num_groups, problem, y)) is not None:
-        return reported(table.run(left_out.of_table, problem, options, estimate))  # type: ignore[no-any-return]
-    work = n * (2 * p + 12 + 3 * n * square)
-    result = run_problem(left_out.of_batch, problem, options, estimate, work=work)
+    if (table := grouping.table_of(call)) is not None:
+        result = table.run(left_out.of_table, problem, options, estimate)
+    else:
+        work = n * (2 * p + 12 + 3 * n * square)
+        result = run_problem(left_out.of_batch, problem, options, estimate, work=work)
     xp, ndim = jnp if is_jax(result) else np, result.leverage.ndim
     rows = (xp.moveaxis(a, -1, max(options.axis, -ndim)) for a in result[:-1])
     return reported(LeaveOneOut._make([*rows, result.status]))  # type: ignore[no-any-return]

@@ -1,17 +1,16 @@
 """The estimators along a named dimension, with the coordinates kept. Needs the `xarray` extra.
 
-X is a `DataArray` with the fitted dimension and a dimension of columns, or a plain `(n, p)` array.
+X is a `DataArray` with the fitted dimension and a dimension of columns, or any `(n, p)` table.
 `weights`, `where`, `prior_mean` and the arrays inside a covariance may be `DataArray`s too, whose
 own axes (rows or columns) come last. Dask-backed input gives a lazy result.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 try:
-    import pandas as pd
     import xarray as xr
 except ImportError as error:
     raise ImportError('jaxest.xarray needs xarray. Run: pip install "jaxest[xarray]"') from error
@@ -19,28 +18,46 @@ except ImportError as error:
 from jaxest import estimators
 from jaxest.covariance import Covariance
 from jaxest.fit import Fit
-from jaxest.inputs.checks import check_indexes
+from jaxest.inputs.containers import read
 from jaxest.inputs.problem import map_fields
+from jaxest.status import Status
 from jaxest.tuning import tune
 
 __all__ = ["lmmse", "lse", "tune_prior", "wls"]
+Contrasts = Mapping[Hashable, Any] | None
 
 
 def lse(
-    X: Any, y: xr.DataArray, *, dim: Hashable, cov: bool = False, **keywords: Any
+    X: Any,
+    y: xr.DataArray,
+    *,
+    dim: Hashable,
+    cov: bool = False,
+    contrasts: Contrasts = None,
+    **keywords: Any,
 ) -> xr.Dataset:
-    """`jaxest.lse` along `dim`, as a `Dataset` of the fit's members. `cov` adds the covariance.
+    """`jaxest.lse` along `dim`, as a `Dataset` of the fit's members, with `t` and `pvalue`.
+
+    `cov` adds the covariance. `contrasts` maps names to what `Fit.contrast` takes, and adds
+    `contrast_estimate`, `contrast_stderr`, `contrast_t` and `contrast_pvalue` along `contrast`.
 
     >>> import jaxest.xarray, xarray as xr
     >>> y = xr.DataArray([[1, 0], [3, 1], [5, 2]], dims=("time", "site"))
     >>> jaxest.xarray.lse([[1, 0], [1, 1], [1, 2]], y, dim="time").coef.sel(term=1).values
     array([2., 1.])
     """
-    return _Layout(X, y, dim, keywords).fit(estimators.lse, cov)
+    layout = _Layout(X, y, dim, keywords)
+    return layout.dataset(layout.call(estimators.lse), cov, contrasts)
 
 
 def wls(
-    X: Any, y: xr.DataArray, *, dim: Hashable, cov: bool = False, **keywords: Any
+    X: Any,
+    y: xr.DataArray,
+    *,
+    dim: Hashable,
+    cov: bool = False,
+    contrasts: Contrasts = None,
+    **keywords: Any,
 ) -> xr.Dataset:
     """`jaxest.wls` along `dim`, as `lse` here.
 
@@ -49,11 +66,18 @@ def wls(
     >>> jaxest.xarray.wls([[1], [1]], y, dim="time", weights=w).coef.values
     array([1.])
     """
-    return _Layout(X, y, dim, keywords).fit(estimators.wls, cov)
+    layout = _Layout(X, y, dim, keywords)
+    return layout.dataset(layout.call(estimators.wls), cov, contrasts)
 
 
 def lmmse(
-    X: Any, y: xr.DataArray, *, dim: Hashable, cov: bool = False, **keywords: Any
+    X: Any,
+    y: xr.DataArray,
+    *,
+    dim: Hashable,
+    cov: bool = False,
+    contrasts: Contrasts = None,
+    **keywords: Any,
 ) -> xr.Dataset:
     """`jaxest.lmmse` along `dim`, as `lse` here.
 
@@ -62,11 +86,18 @@ def lmmse(
     >>> jaxest.xarray.lmmse([[1, 1]], y, dim="time", noise=1, prior=1).coef.values
     array([1., 1.])
     """
-    return _Layout(X, y, dim, keywords).fit(estimators.lmmse, cov)
+    layout = _Layout(X, y, dim, keywords)
+    return layout.dataset(layout.call(estimators.lmmse), cov, contrasts)
 
 
 def tune_prior(
-    X: Any, y: xr.DataArray, *, dim: Hashable, cov: bool = False, **keywords: Any
+    X: Any,
+    y: xr.DataArray,
+    *,
+    dim: Hashable,
+    cov: bool = False,
+    contrasts: Contrasts = None,
+    **keywords: Any,
 ) -> xr.Dataset:
     """`jaxest.tune_prior` along `dim`: the posterior as `lse` here, and what was learned.
 
@@ -87,7 +118,7 @@ def tune_prior(
             (*value_dims, *layout.terms[:core]),
             np.broadcast_to(value, shape) if value_dims and value.shape != shape else value,
         )
-    return layout.dataset(tuned.fit, cov).assign(learned)
+    return layout.dataset(tuned.fit, cov, contrasts).assign(learned)
 
 
 class _Layout:
@@ -102,72 +133,51 @@ class _Layout:
             raise ValueError(f"dim={dim!r} is not among the dimensions of y, {y.dims}.")
         if {"axis", "groups"} & set(keywords):
             raise TypeError("jaxest.xarray takes dim=, and neither axis= nor groups=.")
-        if dim in y.indexes:
-            rows = {"X": X} | {name: keywords.get(name) for name in ("weights", "where")}
-            # A default index carries no labels, so it matches by position.
-            labelled = {
-                k: v
-                for k, v in rows.items()
-                if not isinstance(getattr(v, "index", None), pd.RangeIndex)
-            }
-            check_indexes(y=y.indexes[dim].to_series(), **labelled)
-        if not isinstance(X, xr.DataArray):
-            if np.ndim(X) != 2:
+        own: list[Hashable] = ["term"]
+        if isinstance(X, xr.DataArray):
+            own = [name for name in X.dims if name not in y.dims]
+            if dim not in X.dims or len(own) != 1:
                 raise ValueError(
-                    f"X must be a DataArray or have shape (n, p), but it has shape {np.shape(X)}."
+                    f"X must have the dimension {dim!r} and one dimension of columns that y lacks, "
+                    f"but X has {X.dims} and y has {y.dims}."
                 )
-            X = xr.DataArray(
-                np.asarray(X),
-                dims=(dim, "term"),
-                coords={"term": list(getattr(X, "columns", range(np.shape(X)[1])))},
-            )
-        own = [name for name in X.dims if name not in y.dims]
-        if dim not in X.dims or len(own) != 1:
+        elif len((X := read("X", X)).shape) != 2:
             raise ValueError(
-                f"X must have the dimension {dim!r} and one dimension of columns that y lacks, "
-                f"but X has {X.dims} and y has {y.dims}."
+                f"X must be a DataArray or have shape (n, p), but it has shape {X.shape}."
             )
         self.X, self.y, self.dim, self.keywords = X, y, dim, keywords
         self.terms = own[0], f"{own[0]}_2"
         self.batch = tuple(name for name in y.dims if name != dim)
 
     def _data(self, name: str, value: Any, core: tuple[Hashable, ...] | int) -> Any:
+        """`core` is the argument's own dimensions, or their number if they may have any names."""
         if isinstance(value, Covariance):
             return map_fields(
                 value, lambda field, array: self._data(name, array, value.core_axes[field])
             )
+        count = core if isinstance(core, int) else len(core)
         if not isinstance(value, xr.DataArray):
-            if np.ndim(value) > (core if isinstance(core, int) else len(core)):
+            if value is None or isinstance(value, str) or callable(value):
+                return value
+            item = read(name, value)
+            is_column = name in ("weights", "where") and item.axes and item.shape[1:] == (1,)
+            if len(item.shape) > count and not is_column:
                 raise ValueError(f"{name} has batch axes without names. Pass it as a DataArray.")
-            return value
-        inner = (
-            tuple(d for d in value.dims if d not in self.batch) if isinstance(core, int) else core
-        )
-        if set(value.dims) - set(self.batch) != set(inner) or (
-            isinstance(core, int) and len(inner) != core
-        ):
+            return item
+        inner = tuple(d for d in value.dims if d not in self.batch)
+        if len(inner) != count or not (isinstance(core, int) or set(inner) == set(core)):
             raise ValueError(
                 f"{name} has the dimensions {value.dims}, which do not fit y's, {self.y.dims}."
             )
-        try:
-            xr.align(value, self.X, self.y, join="exact", copy=False)
-        except ValueError as error:
-            raise ValueError(
-                f"The arguments' coordinates differ. Align them first: {error}"
-            ) from None
-        missing = [d for d in self.batch if d not in value.dims]
-        return value.expand_dims(missing).transpose(*self.batch, *inner).data
+        order = *self.batch, *(inner if isinstance(core, int) else core)
+        return read(name, value).arranged(
+            [value.dims.index(d) if d in value.dims else None for d in order]
+        )
 
     def call(self, function: Callable[..., Any]) -> Any:
         rows = (self.dim,)
-        cores: dict[str, Any] = {
-            "weights": rows,
-            "where": rows,
-            "prior_mean": self.terms[:1],
-            "noise": 0,
-            "prior": 0,
-            "scale": 0,
-        }
+        cores: dict[str, Any] = {"weights": rows, "where": rows, "prior_mean": self.terms[:1]}
+        cores |= dict.fromkeys(["noise", "prior", "scale"], 0)
         keywords = {
             k: self._data(k, v, cores[k]) if k in cores else v for k, v in self.keywords.items()
         }
@@ -177,19 +187,33 @@ class _Layout:
             **keywords,
         )
 
-    def fit(self, function: Callable[..., Fit], cov: bool) -> xr.Dataset:
-        return self.dataset(self.call(function), cov)
-
-    def dataset(self, fit: Fit, cov: bool) -> xr.Dataset:
-        names = ["coef", "stderr", "mse", "rss", "scale", "nobs", "dof", "rank", "cond", "status"]
+    def dataset(self, fit: Fit, cov: bool, contrasts: Contrasts = None) -> xr.Dataset:
+        names = ["coef", "mse", "rss", "scale", "nobs", "dof", "rank", "cond", "status"]
         names += ["r2" if hasattr(fit, "r2") else "log_evidence"] + ["cov"] * cov
+        members, each = {name: getattr(fit, name) for name in names}, fit._each_term()
+        members |= {name: getattr(each, name) for name in ("stderr", "t", "pvalue")}
         dims = (*self.batch, *self.terms)
-        members = {name: getattr(fit, name) for name in names}
         variables = {name: (dims[: value.ndim], value) for name, value in members.items()}
-        coords = {
-            k: c for a in (self.X, self.y) for k, c in a.coords.items() if self.dim not in c.dims
+        labelled = [a for a in (self.X, self.y) if isinstance(a, xr.DataArray)]
+        coords: dict[Hashable, Any] = {
+            k: c
+            for a in labelled
+            for k, c in a.coords.items()
+            if self.dim not in c.dims and (a is self.y or set(c.dims).isdisjoint(self.y.indexes))
         }
+        if len(labelled) == 1:
+            coords[self.terms[0]] = list(fit.terms or range(fit.coef.shape[-1]))
+        if contrasts:
+            coords["contrast"] = list(contrasts)
+            for name, value in fit.contrast(list(contrasts.values()))._asdict().items():
+                variables[f"contrast_{name}"] = (*self.batch, "contrast"), value
+        if clash := set(variables) & {*coords, *self.batch}:
+            variables = {f"{k}_value" if k in clash else k: v for k, v in variables.items()}
         result = xr.Dataset(variables, coords)
-        if self.terms[0] in coords:
+        result["status"].attrs = {
+            "flag_values": np.array(list(Status), np.int8),
+            "flag_meanings": " ".join(status.name.lower() for status in Status),
+        }
+        if cov and self.terms[0] in coords:
             result = result.assign_coords({self.terms[1]: result[self.terms[0]].values})
-        return result if cov else result.drop_dims(self.terms[1], errors="ignore")
+        return result

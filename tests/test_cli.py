@@ -1,6 +1,8 @@
 import errno
+import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,20 +55,52 @@ def test_tuned_prior(data):
     assert_close(np.load("out/coef.npy"), tuned.fit.coef)
 
 
-@pytest.mark.parametrize(
-    "fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")]
-)
-def test_a_run_that_stops_leaves_the_earlier_results(data, tmp_path, monkeypatch, fault):
+@pytest.mark.parametrize("limit", [100, 600, 1024])
+def test_a_write_that_fails_in_any_byte_leaves_the_earlier_results(data, tmp_path, capsys, limit):
+    resource = pytest.importorskip("resource")
+    fit("--cov")
+    before, limits = listing(tmp_path / "out"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+    try:
+        status = fit("--overwrite", "--omit-nan", "--cov")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "cannot write" in capsys.readouterr().err
+    assert listing(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("failing", [3, 15])
+def test_a_move_that_fails_is_undone(data, tmp_path, monkeypatch, failing):
     fit()
-    before, saves = listing(tmp_path / "out"), iter([np.save] * 3)
+    before, replace, calls = listing(tmp_path / "out"), Path.replace, itertools.count()
 
-    def save(file, array):
-        if (working := next(saves, None)) is None:
-            raise fault
-        working(file, array + 1)
+    def sometimes(source, target):
+        if next(calls) == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return replace(source, target)
 
-    monkeypatch.setattr(np, "save", save)
-    assert fit("--overwrite") != 0 and listing(tmp_path / "out") == before
+    monkeypatch.setattr(Path, "replace", sometimes)
+    assert fit("--overwrite", "--omit-nan") == 1 and listing(tmp_path / "out") == before
+
+
+def test_ctrl_c_while_writing_leaves_the_earlier_results(data, tmp_path):
+    fit()
+    before = listing(tmp_path / "out")
+    script = (
+        "import os, signal, jaxest.cli; os.fsync = lambda _: signal.raise_signal(signal.SIGINT);"
+        "jaxest.cli.main('fit X.npy y.npy --out out --axis 0 --overwrite --omit-nan'.split())"
+    )
+    stopped = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (stopped.returncode, stopped.stderr) == (130, "jaxest: interrupted\n")
+    assert listing(tmp_path / "out") == before
+
+
+def test_a_run_in_which_every_problem_fails(data, tmp_path, capsys):
+    fit()
+    before = listing(tmp_path / "out")
+    np.save("nan.npy", np.full((8, 3), np.nan))
+    assert fit("--overwrite", y="nan.npy") == 1 and "3 NONFINITE" in capsys.readouterr().err
+    assert listing(tmp_path / "out") == before
 
 
 @pytest.mark.parametrize(
@@ -100,6 +134,7 @@ def test_import_loads_no_extra_and_starts_no_device():
     """The number of devices cannot be set once one has started."""
     script = (
         "import sys, jax, jaxest; jax.config.update('jax_num_cpu_devices', 2);"
-        "print(*{'xarray', 'dask', 'pandas', 'optax', 'tqdm', 'scipy.special'} & set(sys.modules))"
+        "extras = {'xarray', 'dask', 'pandas', 'narwhals', 'optax', 'tqdm', 'scipy.special'};"
+        "print(*extras & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -91,6 +91,11 @@ def test_a_ridge_that_all_but_interpolates(rng, form):
     assert_each_close(result.variance, variance, 1e-5)
 
 
+def test_a_tiny_leverage_keeps_its_digits():
+    x = np.float32([1e-5, 1, 2, 3])
+    assert_each_close(jaxest.leave_one_out(x[:, None], x[::-1]).leverage, x**2 / 14, 1e-6)
+
+
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_long_table(rng, traced):
     X, y, labels = line(normal(rng, 21)), normal(rng, 21), rng.permutation(21) % 3

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import statsmodels.api as sm
 import xarray as xr
 
 import jaxest
@@ -61,3 +62,25 @@ def test_tuned_prior(cube):
     tuned = jaxest.tune_prior(X, y, axis=1, nan_policy="omit", pooled=False)
     assert_close(result.prior_cov, tuned.prior_cov)
     assert_close(result.coef, tuned.fit.coef)
+
+
+def test_tests_and_contrasts(cube):
+    X, y = cube
+    contrasts, keywords = {"trend": {1: 1}, "end": [1, 7]}, {"dim": "time", "nan_policy": "omit"}
+    result = jaxest.xarray.lse(X, y, contrasts=contrasts, **keywords)
+    theirs = sm.OLS(y[1, :, 2].values, X.values, missing="drop").fit()
+    pixel = result.isel(lat=1, lon=2)
+    assert_close([pixel.t, pixel.pvalue], [theirs.tvalues, theirs.pvalues])
+    assert_close(pixel.contrast_pvalue, [theirs.pvalues[1], theirs.t_test([1, 7]).pvalue])
+    flags = dict(zip(result.status.flag_meanings.split(), result.status.flag_values, strict=True))
+    assert flags["no_data"] == jaxest.Status.NO_DATA
+    lazy = jaxest.xarray.lse(X, y.chunk(lat=2), contrasts=contrasts, **keywords)
+    assert lazy.pvalue.chunks and lazy.contrast_t.chunks
+    xr.testing.assert_allclose(lazy.compute(), result)
+
+
+def test_shuffled_coordinates_of_the_batch(cube, rng):
+    X, y = cube
+    w, keywords = y.copy(data=rng.uniform(1, 2, y.shape)), {"dim": "time", "nan_policy": "omit"}
+    results = (jaxest.xarray.wls(X, y, weights=a, **keywords) for a in (w, w[::-1].T))
+    xr.testing.assert_allclose(*results)

@@ -1,12 +1,11 @@
 """The `jaxest` command."""
 
 import argparse
-import signal
 import sys
 from collections.abc import Sequence
 
 import jaxest
-from jaxest.cli import demo, fit
+from jaxest.cli import demo, fit, interrupts
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,18 +22,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
     try:
-        if arguments.command == "fit":
-            fit.run(arguments)
-        elif arguments.problems < 2:
-            raise ValueError("--problems must be at least 2.")
-        else:
-            demo.main(arguments.problems)
+        with interrupts.stopping():
+            if arguments.command == "fit":
+                fit.run(arguments)
+            elif arguments.problems < 2:
+                raise ValueError("--problems must be at least 2.")
+            else:
+                demo.main(arguments.problems)
     except (OSError, ValueError, TypeError, MemoryError) as error:
         print(f"jaxest: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("jaxest: interrupted", file=sys.stderr)
-        return 130
     return 0

@@ -6,11 +6,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import jaxest
 from jaxest.cli import files
-from jaxest.status import count_statuses
+from jaxest.status import count_statuses, describe, has_estimate
 
 MEMBERS = ("coef", "stderr", "mse", "rss", "scale", "nobs", "dof", "rank", "cond", "status")
 LEARNED = ("prior_cov", "prior_mean", "prior_mean_cov", "scale", "converged", "determined")
@@ -57,7 +55,7 @@ def _prior(text: str) -> Any:
     return (jaxest.Isotropic, jaxest.Diagonal, jaxest.Dense)[array.ndim](array)
 
 
-def _results(arguments: argparse.Namespace) -> dict[str, np.ndarray]:
+def _results(arguments: argparse.Namespace) -> dict[str, Any]:
     X, y, weights, where, mean = (
         None if path is None else files.load(path)
         for path in (
@@ -116,11 +114,13 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = [value for value in vars(arguments).values() if isinstance(value, Path)] + [
         Path(arguments.prior or ".")
     ]
-    with files.results_folder(arguments.out, RESULTS, arguments.overwrite, inputs) as save:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", jaxest.EstimationWarning)  # the counts are printed
-            results = _results(arguments)
-        save(results)
+    folder = files.ResultsFolder(arguments.out, RESULTS, arguments.overwrite, inputs)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", jaxest.EstimationWarning)  # the counts are printed
+        results = _results(arguments)
+    if results["status"].size and not has_estimate(results["status"]).any():
+        raise ValueError(f"{describe(results['status'])} Nothing was written.")
+    folder.save(results)
     for status, count in count_statuses(results["status"]).items():
         print(f"{status.name:<20}{count:>12}")
     for name in "converged", "determined":

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest.core.arrays import namespace, pad_end
-from jaxest.core.primitive import BatchedPrimitive
+from jaxest.core.primitive import BatchedPrimitive, equally_varying
 
 T = TypeVar("T")
 PIECE = 1 << 19  # entries of a temporary array that still fits the cache
@@ -34,9 +34,21 @@ def per_problem(tree: T, ndim: int) -> T:
     return jax.tree.map(whole, tree)  # type: ignore[no-any-return]
 
 
-def anywhere(condition: Array) -> Array:
-    """Whether it holds for any problem, of a `vmap` too, which would run both sides of a branch."""
-    return _anywhere(condition, condition.ndim).reshape(())
+def if_any(
+    condition: Array, if_true: Callable[[Any], T], if_false: Callable[[Any], T], given: Any
+) -> T:
+    """One branch for the whole batch, also of a `vmap`, which would otherwise run both."""
+    if namespace(condition, *jax.tree.leaves(given)) is np:
+        return if_true(given) if condition.any() else if_false(given)
+
+    def typed(function: Callable[[Any], T]) -> T:
+        """Inside `shard_map`, both branches' results must vary along the same axes."""
+        tree: Any
+        results, tree = jax.tree.flatten(function(given))
+        return tree.unflatten(equally_varying([*results, *jax.tree.leaves(given)])[: len(results)])  # type: ignore[no-any-return]
+
+    anywhere = _anywhere(jnp.asarray(condition), condition.ndim).reshape(())
+    return lax.cond(anywhere, lambda: typed(if_true), lambda: typed(if_false))
 
 
 _anywhere = BatchedPrimitive(

@@ -99,16 +99,14 @@ def _from_matrix(operands: Any, ndim: int, route: Route) -> Whitening:
     if kernels is not None and kernels.suit("whitening", status.shape, W.shape[-2:]):
         return Whitening(*kernels.run("whitening", [matrix], [W, status]))
     scaled, scale, status = _unit_diagonal(matrix, route)
-    R = linalg.cholesky(scaled)
-    definite = real_diagonal(R) ** 2 > ROUNDING * np.finfo(matrix.dtype).eps
-    return _from_triangle(R * scale[..., None, :], definite, status, matrix.dtype)
+    R, least = linalg.cholesky(scaled) * scale[..., None, :], ROUNDING * np.finfo(matrix.dtype).eps
+    return _from_triangle(R, least**0.5, status, matrix.dtype)
 
 
 def _from_factor(operands: Any, ndim: int, route: Route) -> Whitening:
     L = operands[1]
     R, status = _triangle(hermitian(route.widen(L)))
-    definite = real_diagonal(R) > ROUNDING * np.finfo(L.dtype).eps * length(R.mT)
-    return _from_triangle(R, definite, status, L.dtype)
+    return _from_triangle(R, ROUNDING * np.finfo(L.dtype).eps, status, L.dtype)
 
 
 def _from_factor_and_identity(operands: Any, ndim: int, route: Route) -> Whitening:
@@ -118,7 +116,7 @@ def _from_factor_and_identity(operands: Any, ndim: int, route: Route) -> Whiteni
         _definite_shapes(operands, ndim).matrix.shape,
     )
     R, status = _triangle(joined([hermitian(A), xp.eye(shape[-1], dtype=A.dtype)], -2))
-    W, status = _from_triangle(R, real_diagonal(R) > 0, status, A.dtype)
+    W, status = _from_triangle(R, 0, status, A.dtype)
     return Whitening(xp.broadcast_to(W, shape), xp.broadcast_to(status, shape[:-2]))
 
 
@@ -128,13 +126,17 @@ def _triangle(A: Array) -> tuple[Array, Array]:
     return triangle.R[..., :-1, :], triangle.row_status
 
 
-def _from_triangle(R: Array, definite: Array, status: Array, dtype: np.dtype) -> Whitening:
-    status = namespace(R).where(
-        status > 0, status, flag(~definite.all(-1), Status.INVALID_COVARIANCE)
-    )
+def _from_triangle(R: Array, least: Any, status: Array, dtype: np.dtype) -> Whitening:
+    """With unit columns, R must have no singular value below the `least`.
+
+    Its pivots do not show that, but the rows of its inverse do.
+    """
+    xp = namespace(R)
     # From WRᴴ = I, since that is the inverse whose product with the matrix's root is accurate.
-    reversed_root = hermitian(_or_identity(status, R))[..., ::-1, ::-1]
-    return Whitening(linalg.upper_inverse(reversed_root)[..., ::-1, ::-1].astype(dtype), status)
+    W = linalg.upper_inverse(hermitian(R)[..., ::-1, ::-1])[..., ::-1, ::-1]
+    definite = (length(W * length(R.mT)[..., None, :]) * least < 1).all(-1)
+    status = xp.where(status > 0, status, flag(~definite, Status.INVALID_COVARIANCE))
+    return Whitening(_or_identity(status, W).astype(dtype), status)
 
 
 def _definite_shapes(operands: tuple[Any, Any], ndim: int) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxest.core.arrays import namespace, pad_end, runs, trailing
-from jaxest.core.batches import in_pieces
+from jaxest.core.batches import batch_shape, in_pieces, per_problem
 from jaxest.core.compress import compress
 from jaxest.core.route import CPU
 from jaxest.core.types import Rows, Triangle
@@ -40,9 +40,9 @@ def tile_length(rows: int, groups: int, p: int) -> int:
 
 
 def compress_segments(rows: Rows, segments: Segments, tiling: Tiling, with_ones: bool) -> Triangle:
-    """Each group's triangle."""
+    """Each group's triangle, along a last batch axis. Until then, the tiles are the first."""
     xp, (length, tiles, longest) = namespace(*rows), tiling
-    total, groups = len(rows.y), len(segments.sizes)
+    total, groups, ndim = rows.y.shape[-1], len(segments.sizes), rows.y.ndim - 1
     counts = xp.maximum(1, -(-segments.sizes // length))
     first, starts = xp.cumsum(counts) - counts, xp.cumsum(segments.sizes) - segments.sizes
     group = xp.repeat(
@@ -66,6 +66,7 @@ def compress_segments(rows: Rows, segments: Segments, tiling: Tiling, with_ones:
             lambda x: xp.where(trailing(inside, x[None]), x.take(index, 0, mode="clip"), 0),
             triangles,
         )
+        parts = jax.tree.map(lambda x: xp.moveaxis(x, 1, ndim + 1), parts)
         new = parts.counted_in(compress(parts.stacked()))
         return jax.tree.map(lambda x, new: _replaced(x, left, new), triangles, new)  # type: ignore[no-any-return]
 
@@ -76,7 +77,9 @@ def compress_segments(rows: Rows, segments: Segments, tiling: Tiling, with_ones:
         if most := min(tiles // 2, *bounds):
             triangles = merged(triangles, step, most)
         step *= width
-    return triangles if tiles == groups else jax.tree.map(lambda x: x[first], triangles)  # type: ignore[no-any-return]
+    return jax.tree.map(
+        lambda x: xp.moveaxis(x if tiles == groups else x[first], 0, ndim), triangles
+    )  # type: ignore[no-any-return]
 
 
 def _replaced(whole: Any, index: Any, new: Array) -> Array:
@@ -90,12 +93,14 @@ def _replaced(whole: Any, index: Any, new: Array) -> Array:
 def _at_once(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Triangle:
     xp, (first, remaining) = namespace(order), places
     index = xp.where(xp.arange(length) < remaining[:, None], runs(order, first, length, -1), -1)
-    return compress(rows.taken(index), with_ones)
+    triangles = per_problem(compress(rows.taken(index), with_ones), rows.y.ndim)
+    return jax.tree.map(lambda x: xp.moveaxis(x, rows.y.ndim - 1, 0), triangles)  # type: ignore[no-any-return]
 
 
 def _in_steps(length: int, with_ones: bool, rows: Rows, order: Array, places: Places) -> Triangle:
     """A few tiles at a time: gathering them all would copy the table twice."""
-    row_bytes = 8 if namespace(order) is np else (rows.X.shape[1] + 2) * rows.dtype.itemsize
+    row_bytes = 8 if namespace(order) is np else (rows.X.shape[-1] + 2) * rows.dtype.itemsize
+    row_bytes *= max(1, math.prod(batch_shape(rows, rows.y.ndim - 1)))
     some = functools.partial(_at_once, length, with_ones, rows, order)
     return in_pieces(some, places, CPU.chunk_bytes // (length * row_bytes))
 

@@ -1,81 +1,13 @@
-"""Accept arrays as users hold them, and choose the precision of a call."""
+"""Kinds of arrays, and the precision of a call."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-
-from jaxest.host.stored import Stored
 
 ALIGNMENT = 64  # bytes: JAX on the CPU reads such memory in place
 LARGE = 1 << 18  # bytes
 FRESH = 1 << 25  # bytes: glibc maps new pages for every allocation this large
-
-
-def as_array(name: str, value: Any) -> Any:
-    """A JAX array as it is, and anything else as a NumPy array, without a copy where possible."""
-    if isinstance(value, jax.Array):
-        return value
-    if isinstance(value, np.ndarray | float):
-        array: Any = np.asarray(value)
-    elif hasattr(value, "dims") and hasattr(value, "data"):  # xarray
-        return as_array(name, value.data)
-    elif is_dask(value):
-        array = value
-        refuse_hidden_mask(name, isinstance(value._meta, np.ma.MaskedArray))
-        if np.isnan(value.shape).any():
-            raise ValueError(
-                f"{name} has an unknown shape. Call {name}.compute_chunk_sizes() first."
-            )
-    elif hasattr(value, "chunks") and hasattr(value, "shape") and value.shape:
-        array = Stored(value, tuple(range(len(value.shape))))
-    elif isinstance(value, list | tuple):
-        refuse_hidden_mask(name, _holds_mask(value))
-        try:
-            array = np.asarray(value)
-        except jax.errors.TracerArrayConversionError:
-            return jnp.asarray(value)
-        except ValueError as error:
-            raise ValueError(
-                f"{name} is ragged. Pad it and exclude the padding with where=, or pass groups=."
-            ) from error
-    else:
-        array = np.asarray(value)
-    if array.dtype == object and hasattr(value, "isna"):  # pandas: nullable or mixed columns
-        try:
-            return value.astype("Float64").to_numpy(float, na_value=np.nan)
-        except (TypeError, ValueError):
-            if value.ndim == 2:
-                others = [str(c) for c, dtype in value.dtypes.items() if dtype.kind not in "biufc"]
-                raise TypeError(
-                    f"{name} has columns that are not numbers: {', '.join(others)}. Encode them."
-                ) from None
-    if array.dtype.kind in "mM":
-        raise TypeError(
-            f"{name} has dtype {array.dtype}. Pass numbers, such as "
-            "(t - t[0]) / np.timedelta64(1, 'D')."
-        )
-    if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(
-            f"{name} must be an array of numbers, but it is a {type(value).__name__} "
-            f"of dtype {array.dtype}. Pass a dense numeric array."
-        )
-    return array
-
-
-def _holds_mask(items: list[Any] | tuple[Any, ...]) -> bool:
-    if np.ma.MaskedArray in (kinds := set(map(type, items))) or type(np.ma.masked) in kinds:
-        return any(map(np.ma.is_masked, items))
-    return kinds <= {list, tuple} and any(map(_holds_mask, items))
-
-
-def refuse_hidden_mask(name: str, found: bool) -> None:
-    if found:
-        raise TypeError(
-            f"{name} holds masked arrays, whose masks would be lost. Pass one NumPy masked array, "
-            'or fill them with NaN and pass nan_policy="omit".'
-        )
 
 
 def _native_dtype(dtype: np.dtype) -> np.dtype:

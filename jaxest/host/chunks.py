@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxest.core.batches import batch_shape
 from jaxest.core.route import CPU
-from jaxest.host.stored import Stored
+from jaxest.host.stored import Stored, Window, select
 
 CHUNK_BYTES = 256 << 20  # of arrays that are read where they lie: a fraction of a second's work
 COPY_BYTES = 4 * CPU.chunk_bytes  # of those that are copied, and of temporaries
@@ -21,7 +21,6 @@ IN_FLIGHT = 1  # chunks on the device while the next one is copied
 PATIENCE = 2.0  # seconds before a progress bar appears
 
 Call = Callable[[list[np.ndarray], int], Any]  # from the arrays and their number of batch axes
-Window = tuple[slice, ...]
 
 
 def in_chunks(
@@ -42,7 +41,7 @@ def in_chunks(
     shape = _chunk_shape(merged, room, equal)
 
     def chunk(leaf: np.ndarray, window: Window) -> np.ndarray:
-        part = _select(leaf, window)
+        part = select(leaf, window)
         for axis, size in enumerate(shape if equal else ()):
             if leaf.shape[axis] > 1 and part.shape[axis] < size:
                 part = part.take(np.arange(size), axis, mode="wrap")
@@ -82,7 +81,7 @@ def _from_storage(
 
     def solve(window: Window) -> Any:
         return in_chunks(
-            call, [_select(leaf, window) for leaf in leaves], ndim, work, equal, progress=False
+            call, [select(leaf, window) for leaf in leaves], ndim, work, equal, progress=False
         )
 
     return _joined(solve, batch, tuple(shape.tolist()), progress=True)
@@ -105,7 +104,7 @@ def _joined(
             # What is shared comes from the first window: a smaller last one may not share it.
             if any(size == 1 and s.start for size, s in zip(whole.shape, window, strict=False)):
                 continue
-            target = _select(whole, window)
+            target = select(whole, window)
             target[...] = np.asarray(piece)[tuple(map(slice, target.shape))]
     return results
 
@@ -139,12 +138,6 @@ def _windows(batch: tuple[int, ...], shape: tuple[int, ...], progress: bool) -> 
             yield from tqdm(
                 windows, "jaxest", total, initial=done, unit="chunk", disable=None, leave=False
             )
-
-
-def _select(array: Any, window: Window) -> np.ndarray:
-    return array[
-        tuple(slice(None) if n == 1 else s for n, s in zip(array.shape, window, strict=False))
-    ]
 
 
 def _nbytes(leaf: Any) -> int:

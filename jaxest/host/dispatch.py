@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxest.core.primitive import library_settings
 from jaxest.host import devices
-from jaxest.host.arrays import for_device, is_dask, native, refuse_hidden_mask
+from jaxest.host.arrays import for_device, is_dask, native
 from jaxest.host.chunks import in_chunks
 from jaxest.host.precision import has_precise, in_full_precision
-from jaxest.host.stored import Stored
+from jaxest.host.stored import with_leading_axes
 
 
 @dataclass(frozen=True)
@@ -89,16 +89,10 @@ def _flatten(
 
 
 def _aligned(leaves: list[Any], counts: tuple[int, ...]) -> list[Any]:
-    def expand(leaf: Any, count: int) -> Any:
-        if isinstance(leaf, Stored):
-            return leaf.with_leading_axes(max(counts) - count)
-        return (
-            leaf
-            if count == max(counts)
-            else leaf.reshape((1,) * (max(counts) - count) + leaf.shape)
-        )
-
-    return list(map(expand, leaves, counts))
+    ndim = max(counts)
+    return [
+        with_leading_axes(leaf, ndim - count) for leaf, count in zip(leaves, counts, strict=True)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -160,7 +154,11 @@ def _lazily(job: Job, leaves: list[Any], ndim: int, work: int, traced: bool) -> 
 
 
 def _block(job: Job, ndim: int, work: int, traced: bool, *leaves: np.ndarray) -> Any:
-    refuse_hidden_mask("A Dask array", any(map(np.ma.is_masked, leaves)))
+    if any(map(np.ma.is_masked, leaves)):
+        raise TypeError(
+            "A Dask array has masked blocks that its meta does not declare, so their masks would "
+            "be lost. Pass dask.array.ma.masked_array(array)."
+        )
     batch = np.broadcast_shapes(*(leaf.shape[:ndim] for leaf in leaves))
     results = [
         np.broadcast_to(x, batch + x.shape[ndim:])

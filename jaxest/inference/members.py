@@ -4,6 +4,7 @@ They work on finite stand-ins and put NaN in last. Otherwise a failed problem wo
 the gradient of whatever it shares with the others.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -136,9 +137,9 @@ def _statistic(top: Array, bottom: Array, negligible: Array) -> Array:
     return xp.where(ordinary, xp.where(ordinary, top, 0) / xp.where(ordinary, bottom, 1), exception)
 
 
-def contrast(fit: Estimate, rows: Array) -> tuple[Array, Array, Array]:
-    estimate, stderr = predict(fit, rows), standard_errors(fit, rows)
-    negligible = abs(estimate) <= _rounding_bound(fit, _finite_rows(fit, rows)[0])
+def contrast(fit: Estimate, rows: Array | None = None) -> tuple[Array, Array, Array]:
+    estimate, stderr = fit.coef if rows is None else predict(fit, rows), standard_errors(fit, rows)
+    negligible = abs(estimate) <= _rounding_bound(fit, _level_at(fit, rows)[1])
     return estimate, stderr, _statistic(estimate, stderr, negligible)
 
 
@@ -193,13 +194,22 @@ def interval(fit: Estimate, t: Array) -> Array:
 def by_group(
     fit: Estimate, rows: Array, index: Array, member: Callable[[Estimate, Array], Any]
 ) -> Any:
-    """`member` at each row, from the problem at its index, or NaN where that is −1."""
+    """`member` at each of the rows (..., m, k), from the problem at its index, or NaN for −1.
+
+    The groups are the fit's last batch axis, and the rows take their place.
+    """
+    xp, axis = namespace(fit.coef, rows, index), fit.status.ndim - 1
+    rows = xp.moveaxis(rows[(None,) * (axis + 2 - rows.ndim)], axis, 0)
 
     def some(piece: tuple[Array, Array]) -> Any:
         rows, index = piece
-        each = jax.tree.map(lambda x: x if len(x) == 1 else x[index], fit)
-        return jax.tree.map(lambda x: or_nan(x[:, 0], index >= 0), member(each, rows[:, None]))
+        each = jax.tree.map(lambda x: x if x.shape[axis] == 1 else x.take(index.clip(0), axis), fit)
+        values = member(each, xp.moveaxis(rows, 0, axis)[..., None, :])
+        return jax.tree.map(
+            lambda x: or_nan(xp.moveaxis(x, axis, 0).squeeze(axis + 1), index >= 0), values
+        )
 
     # Each row takes a copy of its problem's p×p factor.
-    entries = rows.shape[-1] ** (1 if member is predict else 2)
-    return in_pieces(some, (rows, index), PIECE // entries)
+    entries = rows.shape[-1] ** (1 if member is predict else 2) * math.prod(fit.status.shape[:-1])
+    results = in_pieces(some, (rows, index), PIECE // max(entries, 1))
+    return jax.tree.map(lambda x: xp.moveaxis(x, 0, axis), results)

@@ -5,13 +5,25 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import abs2, constant, finite, hermitian, namespace
-from jaxest.core.batches import PIECE, in_pieces
+from jaxest.core.arrays import abs2, constant, finite, hermitian, joined, namespace
 from jaxest.core.compress import compress
 from jaxest.core.product import matmul, matvec
 from jaxest.core.types import Rows, Triangle, used, weighted
 from jaxest.inference.estimate import Estimate
+from jaxest.inference.members import by_group
 from jaxest.inference.uncertainty import Factored
+
+
+def _size(fit: Estimate) -> Array:
+    """Residuals relative to their norm keep their squares in range."""
+    size = finite(constant(fit.residual_norm))
+    return namespace(size).where(size > 0, size, 1)  # type: ignore[no-any-return]
+
+
+def _projected(fit: Estimate, X: Array, y: Array) -> tuple[Array, Array]:
+    """The rows in coordinates where the plain covariance is the identity, and their residuals."""
+    residual = (y - matvec(X, finite(fit.coef))) / _size(fit)[..., None]
+    return matmul(X, fit.uncertainty.root(None)), residual
 
 
 def with_robust_errors(
@@ -24,26 +36,15 @@ def with_robust_errors(
     """C (Σ w²|r|² xᴴx) C, from a second pass. In a long table, `codes` gives each row's problem."""
     xp, plain = namespace(fit.coef), fit.uncertainty
     assert isinstance(plain, Factored)
-    F, coef, X, y, w = (
-        plain.root(None),
-        finite(fit.coef),
-        finite(rows.X),
-        finite(rows.y),
-        rows.weight(),
-    )
-    # Residuals relative to their norm keep their squares in range.
-    size = finite(constant(fit.residual_norm))
-    size = xp.where(size > 0, size, 1)
-
-    def in_table(piece: tuple[Array, ...]) -> tuple[Array, Array]:
-        X, y, codes = piece
-        own_F, own_coef, own_size = (a.take(codes, 0, mode="clip") for a in (F, coef, size))
-        return matvec(own_F.mT, X), (y - (X * own_coef).sum(-1)) / own_size
-
+    F, X, y, w = plain.root(None), finite(rows.X), finite(rows.y), rows.weight()
     if codes is None:
-        Q, residual = matmul(X, F), (y - matvec(X, coef)) / size[..., None]
+        Q, residual = _projected(fit, X, y)
     else:
-        Q, residual = in_pieces(in_table, (X, y, codes), PIECE // X.shape[-1] ** 2)
+        table, index = joined([X, y[..., None]], -1), codes.clip(max=fit.status.shape[-1] - 1)
+        Q, residual = by_group(
+            fit, table, index, lambda fit, A: _projected(fit, A[..., :-1], A[..., -1])
+        )
+    size = _size(fit)
     w = None if w is None else xp.where(w > 0, finite(w), 0)
     squares = weighted(w, weighted(w, abs2(used(w, residual))))
     if kind in ("HC2", "HC3"):

@@ -36,6 +36,9 @@ def pvalue(root: Any, count: Any, dof: Any) -> Any:
 
 def critical_value(level: float, dof: Any, like: Any) -> Any:
     """The t that |T| stays below with probability `level`."""
+    if not isinstance(level, float | np.floating) or not 0 < level < 1:
+        raise ValueError(f"level must be a number between 0 and 1, such as 0.95, not {level!r}.")
+    level = float(level)
     import scipy.special
 
     normal = float(-scipy.special.ndtri((1 - level) / 2))

@@ -10,7 +10,15 @@ import numpy as np
 from jax import Array
 from jax.tree_util import register_dataclass
 
-from jaxest.core.arrays import finite, hermitian, inner, namespace, real_diagonal, upper_half
+from jaxest.core.arrays import (
+    finite,
+    hermitian,
+    inner,
+    namespace,
+    real_diagonal,
+    tangent_only,
+    upper_half,
+)
 from jaxest.core.product import matmul, matvec
 from jaxest.core.solve import pseudo_inverse
 from jaxest.core.sums import length
@@ -53,7 +61,7 @@ class Uncertainty(ABC):
         if cov_tangent is None:
             return sd
         divisor = jnp.where(sd > 0, sd, 1)
-        return sd * jnp.sqrt(1 + cov_tangent / divisor / divisor)
+        return sd * jnp.sqrt(1 + tangent_only(cov_tangent / divisor / divisor))
 
 
 @jax.custom_jvp

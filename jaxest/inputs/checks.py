@@ -1,15 +1,20 @@
 """Check the arguments of a call. Shapes, types and options raise; values are left to a status."""
 
 import operator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, LowRank, Precision, is_correlated
-from jaxest.host.arrays import as_array, is_jax, result_dtype
+from jaxest.host.arrays import is_jax, result_dtype
 from jaxest.host.precision import Precise
-from jaxest.inputs.problem import Options, Problem, batch_ndims, is_wide, map_fields
+from jaxest.host.stored import derived, unmasked
+from jaxest.inputs.containers import Labelled, read
+from jaxest.inputs.groups import Keys
+from jaxest.inputs.labels import Axis, Names
+from jaxest.inputs.matching import ROWS, TERMS, Matcher, Role
+from jaxest.inputs.problem import Options, Problem, batch_ndims, is_wide, map_fields, row_part
 
 COVARIANCE_TYPES = (
     "Isotropic(var), Diagonal(var), Dense(matrix), Factor(L), Precision(matrix) or AR(coefs, var)"
@@ -19,88 +24,64 @@ MOST_COLUMNS = 4096  # where p×p matrices are formed
 MOST_CORRELATED_ROWS = 16384  # where an n×n matrix is
 
 
+class Call(NamedTuple):
+    problem: Problem
+    options: Options
+    names: Names
+    rows: Axis | None  # their labels
+    codes: Any  # in a long table: each row's group, or the number of groups if it has none
+
+
 def check(
     given: Problem,
     nan_policy: str = "propagate",
     axis: int = -1,
     required: tuple[str, ...] = (),
     groups: Any = None,
-) -> tuple[Problem, Options]:
-    """Raise on a wrong shape, type or option. Values are not looked at."""
+    num_groups: int | None = None,
+    min_nobs: int | None = None,
+    match: Matcher | None = None,
+) -> Call:
+    """Raise on a wrong shape, type, label or option. Values are not looked at."""
     check_choice("nan_policy", nan_policy, ("propagate", "omit"))
     for name in required:
         if getattr(given, name) is None:
             raise TypeError(f"{name} is required, but it is None.")
-    X = as_array("X", given.X)
-    if X.ndim < 2 or X.shape[-1] == 0:
-        raise ValueError(
-            f"X must have shape (..., n, p) with at least one column, but it has shape {X.shape}. "
-            "Pass X[..., None] for a single column, or X[None] for a single row."
-        )
-    n, p = X.shape[-2:]
-    y = None if given.y is None else as_array("y", given.y)
-    y_ndim = None if y is None else y.ndim
-    axis = _row_axis(axis, y_ndim)
-    per_rows = {"y": given.y, "weights": given.weights, "where": given.where}
-    if isinstance(given.noise, Diagonal | LowRank):
-        per_rows["noise"] = given.noise.var
-    # A frame's index labels the rows only if they run down it.
-    check_indexes(
-        X=given.X,
-        **{
-            k: v
-            for k, v in per_rows.items()
-            if getattr(v, "ndim", 0) == 1 or (axis == -2 and k != "noise")
-        },
+    match, grouped = match or Matcher(), groups is not None
+    problem, masks, axis = _with_rows(given, axis, match, grouped)
+    n, p = problem.X.shape[-2:]
+
+    keys = codes = None
+    if grouped:
+        keys = Keys.of(groups, n, match)
+        masks += [] if keys.mask is None else [keys.mask]
+    elif num_groups is not None:
+        raise ValueError("num_groups= needs groups=, with one label per row.")
+    if masks:
+        problem = problem._replace(where=unmasked(problem.where, masks))
+    if keys is not None:
+        count = None if num_groups is None else check_count("num_groups", num_groups)
+        labels, codes = keys.encode(count, problem.where)
+        match.with_groups(labels, keys.name)
+
+    noise, before = given.noise, int(grouped and isinstance(given.noise, Diagonal))
+    problem = problem._replace(
+        noise=check_covariance("noise", noise, n, match, ROWS, before),
+        prior=check_covariance("prior", given.prior, p, match, TERMS),
+        prior_mean=_per_problem("prior_mean", given.prior_mean, match, TERMS),
+        scale=_per_problem("scale", given.scale, match),
+        true_noise=check_covariance("true_noise", given.true_noise, n, match, ROWS),
     )
-    if axis != -1 and y is not None and getattr(per_rows.get("noise"), "shape", ()) == y.shape:
-        raise ValueError(
-            "noise=Diagonal(var) is shaped like y, but a covariance has its rows last whatever "
-            "axis= says. Move that axis of y and var last, or pass weights=1/var and a scale of 1."
-        )
-
-    def per_row(name: str, value: Any) -> Any:
-        return (
-            None
-            if value is None
-            else _rows_last(name, as_array(name, value), axis, y_ndim, X.shape)
-        )
-
-    y, weights, where = (
-        per_row("y", y),
-        per_row("weights", given.weights),
-        per_row("where", given.where),
-    )
-    _check_real("weights", weights)
-    if where is not None and where.dtype != bool:
-        raise TypeError(
-            f"where must be boolean, but it has dtype {where.dtype}. Pass a comparison such as "
-            "where=(flags > 0), with no missing values, or pass numbers as weights=."
-        )
-    for name, value in zip(Problem._fields, given, strict=True):
-        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-            if name not in ("X", "y", "weights", "where"):
-                raise ValueError(f"{name} has masked entries. Pass {name}.filled(value).")
-            kept = ~value.mask.any(-1) if name == "X" else per_row(name, ~value.mask)
-            where = kept if where is None else where & kept
-
-    mean = None if given.prior_mean is None else as_array("prior_mean", given.prior_mean)
-    if mean is not None and mean.shape[-1:] not in ((), (p,)):
+    if (mean := problem.prior_mean) is not None and mean.shape[-1:] not in ((), (p,)):
         raise ValueError(
             f"prior_mean must have shape (..., {p}), one entry per column of X, or be a scalar, "
             f"but it has shape {mean.shape}."
         )
-    scale = None if given.scale is None else as_array("scale", given.scale)
-    _check_real("scale", scale)
-    noise = check_covariance("noise", given.noise, n, "row")
-    prior = check_covariance("prior", given.prior, p, "column")
+    _check_real("scale", problem.scale)
+    _check_combination(problem, axis)
+    check_broadcast(row_part(problem) if grouped else problem, tally="the summary")
 
-    true_noise = check_covariance("true_noise", given.true_noise, n, "row")
-
-    problem = Problem(X, y, weights, where, noise, prior, mean, scale, true_noise, given.tally)
-    _check_combination(problem)
-    check_broadcast(problem, tally="the summary")
-    traced_labels = groups if isinstance(groups, jax.core.Tracer) else None
+    traced_labels = codes if isinstance(codes, jax.core.Tracer) else None
     dtype = result_dtype(jax.tree.leaves((problem, traced_labels)))
     if mean is not None and mean.ndim == 0:
         problem = problem._replace(prior_mean=mean.repeat(p))
@@ -108,7 +89,59 @@ def check(
         problem = _beside_jax(problem, dtype)
         dtype = np.promote_types(dtype, float) if isinstance(problem.X, Precise) else dtype
     omit_nan = nan_policy == "omit"
-    return problem, Options(dtype, omit_nan, axis, is_wide(problem, omit_nan))
+    least = 0 if min_nobs is None else check_count("min_nobs", min_nobs)
+    options = Options(dtype, omit_nan, axis, not grouped and is_wide(problem, omit_nan), least)
+    return Call(problem, options, match.names(), match.axis(ROWS), codes)
+
+
+def _with_rows(
+    given: Problem, axis: int, match: Matcher, grouped: bool
+) -> tuple[Problem, list[Any], int]:
+    """X, y, weights and where with their rows last, the masks of those rows, and `axis`."""
+    terms = match.axis(TERMS)
+    X = read("X", given.X, terms and terms.labels)
+    if len(X.shape) < 2 or X.shape[-1] == 0:
+        raise ValueError(
+            f"X must have shape (..., n, p) with at least one column, but it has shape {X.shape}. "
+            "Pass X[..., None] for a single column, or X[None] for a single row."
+        )
+    items = {
+        name: _as_vector(read(name, value), X.shape[-2], axis)
+        for name in ("y", "weights", "where")
+        if (value := getattr(given, name)) is not None
+    }
+    axis = _row_axis(axis, len(items["y"].shape) if "y" in items else None)
+    for name, item in items.items():  # y comes first, since its problems' order is the result's
+        items[name] = match(name, _rows_last(name, item, axis, X.shape), ROWS, before=grouped)
+    X = match("X", X, ROWS, TERMS, before=grouped, subset="used")
+
+    problem = Problem(X.values, **{k: item.values for k, item in items.items()}, tally=given.tally)
+    _check_real("weights", problem.weights)
+    if problem.where is not None and problem.where.dtype != bool:
+        raise TypeError(
+            f"where must be boolean, but it has dtype {problem.where.dtype}. Pass a comparison "
+            "such as where=(flags > 0), with no missing values, or pass numbers as weights=."
+        )
+    masks = [item.mask for item in items.values() if item.mask is not None]
+    masks += [] if X.mask is None else [derived(lambda mask: mask.any(-1), [X.mask], 1)]
+    return problem, masks, axis
+
+
+def _as_vector(item: Labelled, n: int, axis: int) -> Labelled:
+    """A frame of one column, as formula libraries return a response."""
+    last = item.axes[-1] if item.axes else None
+    if last is None or last.kind != "columns" or item.shape != (n, 1) or axis != -1:
+        return item
+    return item.mapped(lambda array: array[:, 0], item.axes[:1])
+
+
+def _per_problem(name: str, value: Any, match: Matcher, *core: Role) -> Any:
+    if value is None:
+        return None
+    item = match(name, read(name, value), *core)
+    if item.mask is not None and np.any(item.mask):
+        raise ValueError(f"{name} has masked entries. Pass {name}.filled(value).")
+    return item.values
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -145,18 +178,6 @@ def check_count(name: str, value: Any) -> int:
     return int(value)
 
 
-def check_indexes(**arguments: Any) -> None:
-    """pandas would match rows by label, and arrays match them by position."""
-    labelled = [(name, value.index) for name, value in arguments.items() if hasattr(value, "iloc")]
-    for name, index in labelled[1:]:
-        first, reference = labelled[0]
-        if len(index) == len(reference) and not index.equals(reference):
-            raise ValueError(
-                f"{first} and {name} have different pandas indexes. Pass {name}.loc[{first}.index] "
-                f"to match rows by label, or {name}.to_numpy() to match them by position."
-            )
-
-
 def _row_axis(axis: int, ndim: int | None) -> int:
     try:
         axis = operator.index(axis)
@@ -167,16 +188,15 @@ def _row_axis(axis: int, ndim: int | None) -> int:
     return axis % ndim - ndim if ndim else -1
 
 
-def _rows_last(
-    name: str, array: Any, axis: int, y_ndim: int | None, design: tuple[int, ...]
-) -> Any:
+def _rows_last(name: str, array: Labelled, axis: int, design: tuple[int, ...]) -> Labelled:
     """A vector is the rows themselves. Anything else lines up with y from the right."""
-    own, n = -1 if array.ndim == 1 else axis, design[-2]
-    if array.ndim >= -own and array.shape[own] == n:
-        return array if own == -1 else array.transpose(*np.delete(range(array.ndim), own), own)
-    place = "its last axis" if own == -1 else f"axis {array.ndim + own}"
-    if array.ndim == 2 and array.shape == (n, 1):
-        remedy = f"Pass {name}[:, 0], or a frame's one column."
+    ndim, n = len(array.shape), design[-2]
+    own = -1 if ndim == 1 else axis
+    if ndim >= -own and array.shape[own] == n:
+        return array if own == -1 else array.arranged([*np.delete(range(ndim), own), ndim + own])
+    place = "its last axis" if own == -1 else f"axis {ndim + own}"
+    if array.shape == (n, 1):
+        remedy = f"Pass {name}[:, 0]."
     elif name == "y" and len(design) > 2 and array.shape[:-1] == design[:-1]:
         remedy = (
             f"For several outputs per design, pass X[{':, ' * (len(design) - 2)}None] with "
@@ -198,30 +218,34 @@ def _check_real(name: str, array: Any) -> None:
         raise TypeError(f"{name} must be real, but it has dtype {array.dtype}. Pass its real part.")
 
 
-def check_covariance(role: str, value: Any, size: int, unit: str) -> Covariance | None:
+def check_covariance(
+    role: str, value: Any, size: int, match: Matcher, along: str, before: int = 0
+) -> Covariance | None:
+    """Its own axes lie `along` the rows or the terms."""
     if value is None:
         return None
     if not isinstance(value, Covariance):
-        if isinstance(value, str | type) or as_array(role, value).ndim > 0:
+        if isinstance(value, str | type) or read(role, value).shape:
             came = (
                 repr(value)
                 if isinstance(value, str | type)
-                else f"an array of shape {np.shape(value)}"
+                else f"an array of shape {read(role, value).shape}"
             )
             raise TypeError(
                 f"{role} must be a scalar or say what it holds, but it is {came}. "
                 f"Pass jaxest.{COVARIANCE_TYPES}."
             )
         value = Isotropic(value)
-    kind = type(value).__name__
+    kind = "LowRank" if isinstance(value, LowRank) else type(value).__name__
     if isinstance(value, AR) and value.var is None and role != "noise":
         raise ValueError(f"{role}=AR(coefs) needs its innovation variance. Pass AR(coefs, var).")
 
     def checked(field: str, array: Any) -> Any:
         name, core = f"{role}={kind}({field})", value.core_axes[field]
-        if isinstance(array, np.ma.MaskedArray):
-            array = np.ma.filled(array.astype(np.result_type(array, np.float32)), np.nan)
-        array = as_array(name, array)
+        roles = {"L": (along, None), "coefs": (None,)}.get(field, (along,) * core)
+        item = match(name, read(name, array), *roles, before=before)
+        # A masked variance of the noise excludes its row. Any other masked entry is unknown.
+        array = item.filled(np.inf if (role, field, core) == ("noise", "var", 1) else np.nan)
         if field == "var":
             _check_real(name, array)
         if field == "coefs" and array.shape[-1:] in ((), (0,)):
@@ -238,15 +262,23 @@ def check_covariance(role: str, value: Any, size: int, unit: str) -> Covariance 
         if actual is None or any(e not in (a, "k") for a, e in zip(actual, expected, strict=True)):
             raise ValueError(
                 f"{name} must have shape (..., {', '.join(map(str, expected))}), as X has {size} "
-                f"{unit}s, but it has shape {array.shape}."
+                f"{along}, but it has shape {array.shape}."
             )
         return array
 
     return map_fields(value, checked)
 
 
-def _check_combination(problem: Problem) -> None:
+def _check_combination(problem: Problem, axis: int) -> None:
     noise, (n, p) = problem.noise, problem.X.shape[-2:]
+    if axis != -1 and isinstance(noise, Diagonal | LowRank):
+        *others, rows = problem.y.shape
+        if noise.var.shape == tuple(np.insert(others, len(others) + 1 + axis, rows)):
+            raise ValueError(
+                "noise=Diagonal(var) is shaped like y, but a covariance has its rows last whatever "
+                "axis= says. Move that axis of y and var last, or pass weights=1/var and a scale "
+                "of 1."
+            )
     if p > MOST_COLUMNS and (p <= n or isinstance(problem.prior, Precision | None)):
         raise ValueError(
             f"X has {p} columns, and the limit is {MOST_COLUMNS}. Only lmmse takes more, with "

@@ -11,6 +11,7 @@ from jaxest.covariance import Covariance
 
 P = ParamSpec("P")
 T = TypeVar("T")
+COUNTS = ("axis", "min_nobs")
 OPERANDS = ("weights", "where", "noise", "prior", "prior_mean", "scale")
 
 
@@ -23,7 +24,7 @@ def checked_once(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **keywords: P.kwargs) -> T:
-        options = {k: v for k, v in keywords.items() if type(v) is (int if k == "axis" else str)}
+        options = {k: v for k, v in keywords.items() if type(v) is (int if k in COUNTS else str)}
         values = {k: v for k, v in keywords.items() if k not in options}
         if args and all(map(_is_local, args)) and all(map(_is_operand, values.items())):
             return compiled(tuple(options.items()), *args, **values)  # type: ignore[no-any-return]

@@ -1,16 +1,30 @@
-"""The labels of a long table's groups, and each row's place among them."""
+"""Labels: when two are equal, and which of them a result keeps."""
 
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+import datetime
+import operator
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import GetAttrKey
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False)
-class Labels:
-    """Sorted labels, hashable so that they can ride in a pytree's structure."""
+class Axis(NamedTuple):
+    """What a container knows about one of its axes."""
+
+    labels: Any  # a pandas index or another sequence, or None
+    kind: Literal["index", "columns", "dimension", "keys"] = "keys"
+    name: Any = None  # a list, if the labels are tuples
+    is_default: bool = False  # pandas has only numbered the rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Groups:
+    """A table's sorted labels, hashable so that they can ride in a pytree's structure."""
 
     values: np.ndarray
 
@@ -18,96 +32,100 @@ class Labels:
         return hash(len(self.values))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Labels) and np.array_equal(self.values, other.values)
-
-    def find(self, groups: Any, rows: int) -> Any:
-        """The index of each label. One that is unknown raises or, if it is traced, gets −1."""
-        if isinstance(groups, jax.core.Tracer):
-            _check_length(groups, rows)
-            index = jnp.searchsorted(jnp.asarray(self.values), groups).clip(
-                max=len(self.values) - 1
-            )
-            return jnp.where(jnp.asarray(self.values)[index] == groups, index, -1)
-        seen, codes = encode(groups, None, rows)
-        known, given = self.values, seen.values
-        if known.dtype.kind == given.dtype.kind in "mM":  # times compare in one unit
-            known, given = (a.astype(np.result_type(known, given)) for a in (known, given))
-        place = {label: i for i, label in enumerate(known.tolist())}
-        try:
-            return np.array([place[label] for label in given.tolist()], int)[codes]
-        except KeyError as error:
-            raise ValueError(f"groups holds {error}, which is not among fit.groups.") from None
+        return isinstance(other, Groups) and np.array_equal(self.values, other.values)
 
 
-def encode(groups: Any, count: int | None, rows: int, where: Any = None) -> tuple[Labels, Any]:
-    """The labels and each row's index among them.
+@dataclasses.dataclass(frozen=True)
+class Names:
+    """Those of a result. The labels of its problems do not tell two pytrees apart."""
 
-    With a `count`, they are 0 to count − 1. A row with another label gets the index `count`, if
-    `where` excludes it or a trace hides that.
-    """
-    traced = isinstance(groups, jax.core.Tracer)
-    array = groups if traced else np.asarray(groups)
-    if isinstance(groups, str):
-        raise TypeError(f"groups must hold a label per row, such as table[{groups!r}], not a name.")
-    if isinstance(groups, list | tuple) and array.dtype.kind == "U":
-        array = np.array(groups, object)  # NumPy would turn 1 into "1"
-    _check_length(array, rows)
-    if count is not None:
-        if array.dtype.kind not in "iu":
-            raise TypeError(
-                f"With num_groups=, groups must be integers, not of dtype {array.dtype}."
-            )
-        outside = (array < 0) | (array >= np.int64(count).astype(np.int32))
-        if traced:
-            return Labels(np.arange(count)), jnp.where(outside, count, array.astype(int))
-        if outside.any() and not isinstance(where, jax.core.Tracer):
-            stray = outside if where is None else outside & np.asarray(where)
-            if stray.any():
-                raise ValueError(
-                    f"With num_groups={count}, groups must lie in 0 to {count - 1}, but it holds "
-                    f"{array[stray][0]}. Exclude padding with where=."
-                )
-        return Labels(np.arange(count)), np.where(outside, count, array.astype(np.int32))
-    if traced:
-        raise ValueError("Traced groups need num_groups=, with labels from 0 to num_groups − 1.")
-    if np.ma.is_masked(groups):
-        raise _missing_labels()
+    terms: tuple[Hashable, ...] | None = None
+    groups: Groups | None = None
+    problems: tuple[Axis | None, ...] = dataclasses.field(default=(), compare=False)
 
-    if (
-        array.dtype.kind in "iu"
-        and rows
-        and int(array.max()) - int(least := array.min()) < min(4 * rows, 2**31 - 1)
-    ):
-        offsets = np.subtract(array, least, dtype=np.int32, casting="unsafe")
-        present = np.zeros(offsets.max() + 1, bool)
-        present[offsets] = True
-        codes = offsets if present.all() else (np.cumsum(present, dtype=np.int32) - 1)[offsets]
-        return Labels(np.flatnonzero(present).astype(array.dtype) + least), codes
-    if array.dtype.kind in "OUST":  # hashing, because sorting every string is slow
-        first: dict[Any, int] = {}
-        codes = np.fromiter(
-            (first.setdefault(x, len(first)) for x in array.tolist()), np.int32, rows
-        )
-        array = np.fromiter(first, array.dtype, len(first))
-    else:
-        codes = slice(None)  # type: ignore[assignment]
-    try:
-        values, inverse = np.unique(array, return_inverse=True)
-        if (values != values).any() or (values.dtype == object and None in values.tolist()):
-            raise _missing_labels()
-    except TypeError:
-        raise _missing_labels() from None
-    return Labels(values), inverse.astype(np.int32)[codes]
+    def axes(self, batch: tuple[int, ...]) -> list[Axis | None]:
+        """One for each batch axis. They line up from the right, where their lengths still fit."""
+        own = [*[None] * len(batch), *self.problems][len(self.problems) :]
+        if self.groups is not None and batch and own[-1] is None:
+            own[-1] = Axis(self.groups.values, name="group")
+        return [
+            axis if axis is None or axis.labels is None or len(axis.labels) == size else None
+            for axis, size in zip(own, batch, strict=True)
+        ]
+
+    def as_seen_with(self, arrays: Any) -> "Names":
+        """A trace serves all pytrees that are alike, so it must not know their problems' labels."""
+        if self.problems and any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(arrays)):
+            return dataclasses.replace(self, problems=())
+        return self
 
 
-def _missing_labels() -> ValueError:
-    return ValueError(
-        "groups has missing labels, or labels of mixed types. Drop or relabel those rows."
+def named_pytree(cls: type[T]) -> type[T]:
+    """As `register_dataclass`, for a class whose static fields come last and end with `Names`."""
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    arrays = [field.name for field in fields if not field.metadata.get("static")]
+    children, static = operator.attrgetter(*arrays, "__class__"), fields[len(arrays) :]
+
+    def flatten(self: T) -> tuple[Any, Any]:
+        return children(self)[:-1], (cls, *(getattr(self, field.name) for field in static))
+
+    def with_keys(self: T) -> tuple[Any, Any]:
+        values, rest = flatten(self)
+        return list(zip(map(GetAttrKey, arrays), values, strict=True)), rest
+
+    def unflatten(rest: Any, values: Any) -> T:
+        return rest[0](*values, *rest[1:-1], rest[-1].as_seen_with(values))  # type: ignore[no-any-return]
+
+    jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, flatten)
+    return cls
+
+
+def _key(label: Any) -> Hashable:
+    """Equal for equal labels. Times have many types, units and zones, which do not hash alike."""
+    if isinstance(label, tuple):
+        return tuple(map(_key, label))
+    if isinstance(label, datetime.date | datetime.timedelta):
+        if hasattr(label, "asm8"):  # pandas keeps nanoseconds
+            label = label.asm8
+        elif isinstance(label, datetime.datetime) and label.tzinfo:
+            label = np.datetime64(label.astimezone(datetime.UTC).replace(tzinfo=None))
+        else:
+            label = (np.datetime64 if isinstance(label, datetime.date) else np.timedelta64)(label)
+    if isinstance(label, np.datetime64 | np.timedelta64):
+        seconds = label.astype(f"{label.dtype.kind}8[s]")
+        rest = (label - seconds).astype("m8[ns]")
+        return label.dtype.kind, int(seconds.astype(np.int64)), int(rest.astype(np.int64))
+    return label  # type: ignore[no-any-return]
+
+
+def _keys(labels: Iterable[Any]) -> Iterator[Hashable]:
+    is_plain = isinstance(labels, np.ndarray) and labels.dtype.kind in "biufU"
+    return iter(labels.tolist()) if is_plain else map(_key, labels)  # type: ignore[attr-defined]
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sequences have equal labels in the same order."""
+    if a is b or (hasattr(a, "equals") and a.equals(b)):
+        return True
+    return len(a) == len(b) and all(
+        x is y or x == y for x, y in zip(_keys(a), _keys(b), strict=True)
     )
 
 
-def _check_length(groups: Any, rows: int) -> None:
-    if groups.shape != (rows,):
-        raise ValueError(
-            f"groups must label each of the {rows} rows, but it has shape {groups.shape}."
-        )
+def positions(wanted: Any, among: Any) -> np.ndarray:
+    """The place of each wanted label, or −1."""
+    place = {key: i for i, key in enumerate(_keys(among))}
+    return np.fromiter((place.get(key, -1) for key in _keys(wanted)), np.intp, len(wanted))
+
+
+def repeats(labels: Any) -> bool:
+    return len(set(_keys(labels))) < len(labels)
+
+
+def listed(labels: Iterable[Any]) -> str:
+    """A few of them, for a message."""
+    some = [
+        repr(x.item() if isinstance(x, np.str_ | np.number) else x)
+        for x, _ in zip(labels, range(6), strict=False)
+    ]
+    return ", ".join(some[:5] + ["…"] * (len(some) > 5))

@@ -58,6 +58,7 @@ class Options(NamedTuple):
     omit_nan: bool
     axis: int  # counted from the end
     wide: bool = False  # the LMMSE takes the n×n form. Chunks of a batch must agree on that.
+    min_nobs: int = 0
 
 
 CORE_AXES = Problem(X=2, y=1, weights=1, where=1, prior_mean=1, scale=0, tally=0, constant=1)
@@ -114,6 +115,12 @@ def is_wide(problem: Problem, omit_nan: bool) -> bool:
     each = p * p * (0.15 * n + (0.7 if isinstance(prior, Isotropic | Diagonal) else 1.6) * p)
     narrow = each * (-(-designs // 32) if p <= 256 else designs / 2)
     return bool(300_000 + designs * (600 + 0.08 * n * n * (p + n / 2)) < narrow)
+
+
+def row_part(problem: Problem) -> Problem:
+    """The arguments that have an entry per row."""
+    noise = None if isinstance(problem.noise, Isotropic) else problem.noise
+    return problem._replace(noise=noise, prior=None, prior_mean=None, scale=None)
 
 
 def batch_of(problem: Problem) -> tuple[int, ...]:

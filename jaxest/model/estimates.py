@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 from jax import Array
 
 from jaxest.core.arrays import constant, namespace, or_nan
@@ -16,7 +17,7 @@ from jaxest.model.noise import Whitened, variance_status
 from jaxest.model.prior import relative_to
 from jaxest.model.rows import whitened_rows
 from jaxest.model.wide import estimate as wide
-from jaxest.status import Status, has_estimate
+from jaxest.status import Status, flag, has_estimate
 
 MEMBERS = ("coef", "rss", "rounding", "status", "factor", "cond", "rank", "nobs")
 
@@ -30,15 +31,24 @@ def of_whitened(
     whitened: Whitened, problem: Problem, options: Options, estimate_scale: bool = False
 ) -> Estimate:
     if problem.prior is None:
-        return of_rows(whitened, problem.scale, estimate_scale)
-    return _posterior(whitened, problem, options)
+        fit = of_rows(whitened, problem.scale, estimate_scale)
+    else:
+        fit = _posterior(whitened, problem, options)
+    if not options.min_nobs:
+        return fit
+    xp, few = namespace(fit.status), flag(fit.nobs < options.min_nobs, Status.NO_DATA)
+    status = xp.maximum(fit.status, few)
+    values = {name: getattr(fit, name) for name in ("coef", "rss", "log_evidence")}
+    return fit._replace(
+        status=status, **jax.tree.map(lambda value: or_nan(value, has_estimate(status)), values)
+    )
 
 
 def with_robust_errors(
     problem: Problem, options: Options, estimate_scale: bool, kind: str
 ) -> Estimate:
     whitened = whitened_rows(problem, options)
-    fit = of_rows(whitened, problem.scale, estimate_scale)
+    fit = of_whitened(whitened, problem, options, estimate_scale)
     return sandwich.with_robust_errors(fit, whitened.rows, kind)
 
 

@@ -15,61 +15,55 @@ from jaxest.core.segments import Segments, Tiling, compress_segments, tile_lengt
 from jaxest.core.types import Rows
 from jaxest.covariance import Isotropic
 from jaxest.host.dispatch import run
+from jaxest.host.stored import with_leading_axes
 from jaxest.inference import sandwich
 from jaxest.inference.estimate import Estimate
-from jaxest.inputs.checks import check_count, check_indexes, refuse_correlated
-from jaxest.inputs.labels import Labels, encode
-from jaxest.inputs.problem import Options, Problem, batch_of, run_problem
+from jaxest.inputs.checks import Call, refuse_correlated
+from jaxest.inputs.problem import Options, Problem, batch_ndims, batch_of, row_part, run_problem
 from jaxest.model import estimates
 from jaxest.model.rows import as_problem, whitened_rows
 from jaxest.status import Status, flag
 
-MOST_ROWS = 2_000_000_000  # so that 32 bits can number them
-
 
 @dataclass
 class Table:
-    labels: Labels
     codes: Any  # each row's group, or the number of groups for a row that has none
     segments: Segments
     tiling: Tiling
 
     def run(self, function: Callable[..., Any], problem: Problem, *static: Any) -> Any:
-        """`function(problem, codes, segments, tiling, *static)`, on the table as a whole."""
-        return run(function, (problem, self.codes, self.segments), 0, self.tiling, *static)
+        """`function(problem, codes, segments, tiling, *static)`, on the table as a whole.
+
+        The arguments that have an entry per row are aligned on their batch axes.
+        """
+        rows = row_part(problem)
+        ndims = batch_ndims(rows)
+        ndim = max(jax.tree.leaves(ndims))
+        rows = jax.tree.map(lambda leaf, own: with_leading_axes(leaf, ndim - own), rows, ndims)
+        operands = with_arguments(rows, problem), self.codes, self.segments
+        return run(function, operands, 0, self.tiling, *static)
 
     def compressed(self, problem: Problem, options: Options) -> Problem:
         """The problem with a triangle per group, and its other arguments as they were."""
         return with_arguments(self.run(compressed, row_part(problem), options), problem)
 
 
-def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Table | None:
-    """`y` is as the caller gave it."""
-    if groups is None:
-        if num_groups is not None:
-            raise ValueError("num_groups= needs groups=, with one label per row.")
+def table_of(call: Call) -> Table | None:
+    problem, codes = call.problem, call.codes
+    if call.names.groups is None:
         return None
-    check_indexes(y=y, groups=groups)
-    rows = row_part(problem)
     refuse_correlated(problem, "groups=")
-    if batch := batch_of(rows):
-        raise ValueError(
-            f"With groups=, X must be (N, p) and y (N,), but they have the batch axes {batch}. "
-            "Fit one response at a time."
-        )
-    total, p = problem.X.shape
-    if total == 0:
+    (total, p), count = problem.X.shape[-2:], len(call.names.groups.values)
+    if total == 0 or count == 0:
         raise ValueError("With groups=, the table needs at least one row, but X has none.")
-    if total > MOST_ROWS:
+    batch = *batch_of(row_part(problem)), count
+    own = batch_of(with_arguments(Problem(np.empty((0, 0))), problem))
+    if len(own) > len(batch) or any(
+        a not in (1, b) for a, b in zip(own[::-1], batch[::-1], strict=False)
+    ):
         raise ValueError(
-            f"A table takes at most {MOST_ROWS} rows, but X has {total}. Split it by group."
-        )
-    count = None if num_groups is None else check_count("num_groups", num_groups)
-    labels, codes = encode(groups, count, total, problem.where)
-    count = len(labels.values)
-    if (batch := batch_of(problem)) not in ((), (1,), (count,)):
-        raise ValueError(
-            f"There are {count} groups, but the prior, noise or scale has the batch axes {batch}."
+            f"There are {count} groups, on the last of the batch axes {batch}, but the prior, "
+            f"noise or scale has the batch axes {own}."
         )
 
     length = tile_length(total, count, p + 1)
@@ -81,13 +75,7 @@ def check(groups: Any, num_groups: int | None, problem: Problem, y: Any) -> Tabl
         tiles = int(np.maximum(1, -(-segments.sizes // length)).sum())
         largest = int(segments.sizes.max(initial=1))
     longest = 2 ** math.ceil(math.log2(max(1, largest / length)))
-    return Table(labels, codes, segments, Tiling(length, tiles, longest))
-
-
-def row_part(problem: Problem) -> Problem:
-    """The arguments that have an entry per row."""
-    noise = None if isinstance(problem.noise, Isotropic) else problem.noise
-    return problem._replace(noise=noise, prior=None, prior_mean=None, scale=None)
+    return Table(codes, segments, Tiling(length, tiles, longest))
 
 
 def _sorted(codes: np.ndarray, count: int) -> Segments:
@@ -103,7 +91,8 @@ def _sorted(codes: np.ndarray, count: int) -> Segments:
 def stray_labels(rows: Rows, stray: Array) -> Array:
     """The status of a whole call, given which rows have no group."""
     w = rows.weight()
-    return flag((stray if w is None else stray & (w != 0)).any(), Status.INVALID_LABEL)
+    found = flag((stray if w is None else stray & (w != 0)).any(), Status.INVALID_LABEL)
+    return found[(None,) * (rows.y.ndim - 1)]
 
 
 def compressed(
@@ -115,9 +104,10 @@ def compressed(
     return as_problem(compress_segments(rows, segments, tiling, with_ones=True))
 
 
-def with_arguments(triangles: Problem, problem: Problem) -> Problem:
-    noise = problem.noise if isinstance(problem.noise, Isotropic) else None
-    return triangles._replace(
+def with_arguments(rows: Problem, problem: Problem) -> Problem:
+    """Those rows, with the problem's arguments that are per group."""
+    noise = problem.noise if isinstance(problem.noise, Isotropic) else rows.noise
+    return rows._replace(
         noise=noise, prior=problem.prior, prior_mean=problem.prior_mean, scale=problem.scale
     )
 

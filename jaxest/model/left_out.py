@@ -10,20 +10,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxest.core.arrays import abs2, finite, hermitian, joined, namespace, or_nan
-from jaxest.core.batches import anywhere
+from jaxest.core.batches import if_any
 from jaxest.core.compress import whitened
+from jaxest.core.primitive import equally_varying
 from jaxest.core.product import matmul, matvec
 from jaxest.core.segments import Segments, Tiling
 from jaxest.core.sums import length
 from jaxest.covariance import is_correlated
 from jaxest.inference import members
 from jaxest.inference.estimate import Estimate
-from jaxest.inputs.problem import Options, Problem, run_problem
+from jaxest.inputs.problem import Options, Problem, row_part, run_problem
 from jaxest.model import groups
 from jaxest.model.estimates import estimate
 from jaxest.model.rows import whitened_rows
@@ -39,7 +39,10 @@ class LeaveOneOut(NamedTuple):
     """
 
     leverage: Array
-    """The row's weight in its own fitted value, from 0 to 1. It is 0 if the row is excluded."""
+    """The row's weight in its own fitted value, from 0 to 1, and 0 if it is excluded.
+
+    In general it is the share of `variance` that the error of the coefficients accounts for.
+    """
     residual: Array
     """y less its prediction from the other rows. NaN if it is excluded or they have none."""
     variance: Array
@@ -84,7 +87,7 @@ def of_table(
     options: Options,
     estimate_scale: bool,
 ) -> LeaveOneOut:
-    count, index = len(segments.sizes), namespace(codes).arange(len(codes))
+    xp, count = namespace(codes), len(segments.sizes)
 
     def fit(rows: Problem) -> Estimate:
         whole = groups.compressed(rows, codes, segments, tiling, options)
@@ -94,14 +97,13 @@ def of_table(
         return members.by_group(fit, rows, codes.clip(max=count - 1), _seen)  # type: ignore[no-any-return]
 
     def first(rows: Array) -> Array:
-        if isinstance(rows, jax.Array):
-            least = jax.ops.segment_min(jnp.where(rows, index, len(index)), codes, count + 1)
-        else:
-            least = np.full(count + 1, len(index))
-            np.minimum.at(least, codes[rows], index[rows])
-        return least[codes] == index  # type: ignore[no-any-return]
+        in_order, starts = rows[..., segments.order], xp.cumsum(segments.sizes) - segments.sizes
+        before = xp.cumsum(in_order, axis=-1) - in_order
+        own_start = starts.take(codes[segments.order], mode="clip")
+        is_first = in_order & (before == before.take(own_start, -1, mode="clip"))
+        return is_first[..., xp.argsort(segments.order)]  # type: ignore[no-any-return]
 
-    return _left_out(groups.row_part(problem), options, fit, seen, first)
+    return _left_out(row_part(problem), options, fit, seen, first)
 
 
 def _own(problem: Problem, options: Options) -> Own:
@@ -164,16 +166,15 @@ def _left_out(
         doubtful = doubtful | (lost & known)
 
     def without_a_row(state: Any) -> Any:
-        waiting, results = state
+        waiting, *results = state
         row = first(waiting)
         kept = ~row if problem.where is None else problem.where & ~row
         new = seen_by(fit(problem._replace(where=kept)), own.rows)
         slack = xp.where(xp.isfinite(new.variance), 1 / (1 + finite(new.variance)), 0)
         values = slack, new.residual, finite(new.level), ~xp.isnan(new.level)
-        return waiting & ~row, jax.tree.map(functools.partial(xp.where, row), values, results)
+        return [waiting & ~row, *map(functools.partial(xp.where, row), values, results)]
 
-    state: Any = doubtful & in_use, xp.broadcast_arrays(slack, residual / slack, level, known)
-    state = state[0], tuple(state[1])
+    state = list(xp.broadcast_arrays(doubtful & in_use, slack, residual / slack, level, known))
     if xp is np:
         while state[0].any():
             state = without_a_row(state)
@@ -181,16 +182,18 @@ def _left_out(
 
         @jax.checkpoint
         def step(state: Any, _: None) -> Any:
-            return lax.cond(anywhere(state[0]), without_a_row, lambda same: same, state), None
+            return if_any(state[0], without_a_row, lambda same: same, state), None
 
         few = own.directions is None and not isinstance(whole.uncertainty, Wide)
-        state = lax.scan(step, state, length=min(n, p + 2 + p // 16) if few else n)[0]
-    slack, residual, level, known = state[1]
+        state = lax.scan(
+            step, equally_varying(state), length=min(n, p + 2 + p // 16) if few else n
+        )[0]
+    _, slack, residual, level, known = state
 
     predicted, size = in_use & (slack > 0), xp.where(in_use, own.size, 1)
     variance = or_nan((level / size) ** 2 / xp.where(predicted, slack, 1), in_use & known)
     return LeaveOneOut(
-        or_nan((1 - slack).clip(0), live),
+        or_nan(xp.where(slack > 0.5, finite(seen.variance), 1 - slack), live),
         or_nan(residual / size, predicted),
         xp.where(in_use & ~predicted, np.inf, variance),
         whole.status,

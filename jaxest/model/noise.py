@@ -1,7 +1,7 @@
 """A covariance in the role of noise: rows become uncorrelated rows with weights."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -10,7 +10,6 @@ from jaxest.core import autoregression, linalg
 from jaxest.core.arrays import (
     all_finite,
     as_diagonal,
-    branch,
     constant,
     finite,
     hermitian,
@@ -20,7 +19,7 @@ from jaxest.core.arrays import (
     tangent_only,
     total,
 )
-from jaxest.core.batches import anywhere
+from jaxest.core.batches import if_any
 from jaxest.core.compress import compress
 from jaxest.core.product import matmul
 from jaxest.core.roots import Whitening, whitening, whitening_beside_identity, whitening_of_factor
@@ -72,20 +71,22 @@ def by_weights(rows: Rows) -> tuple[Whitened, Array]:
     return _transformed(rows._replace(mask=w != 0), lambda a: (root * a, logdet), status), root
 
 
-def with_weights(rows: Rows, whiten: Callable[[Rows], Whitened]) -> Whitened:
-    """For the covariance W^(−½) V W^(−½), where `whiten` knows V."""
+def with_weights(rows: Rows, noise: Any) -> Whitened:
+    """For the covariance W^(−½) V W^(−½), where the `noise` is V."""
     xp, (rows, _, logdet, _) = namespace(rows.X), by_weights(rows)[0]
     assert rows.mask is not None and rows.status is not None
 
     def whitened(mask: Array | None) -> Whitened:
-        own = whiten(rows._replace(mask=mask))
+        own = noise._whiten(rows._replace(mask=mask), False)
         status = xp.maximum(own.rows.status, rows.status)
         return own._replace(
             rows=own.rows._replace(status=status, mask=rows.mask), logdet=own.logdet + logdet
         )
 
     # Each pattern of gaps has a factorisation of its own, which weights alone do not need.
-    return branch(anywhere(~rows.mask), lambda: whitened(rows.mask), lambda: whitened(None))
+    return if_any(
+        ~rows.mask, lambda _: whitened(rows.mask), lambda _: whitened(None), (rows, noise, logdet)
+    )
 
 
 def by_low_rank(rows: Rows, U: Array) -> Whitened:

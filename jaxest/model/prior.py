@@ -13,6 +13,7 @@ from jaxest.core.arrays import (
     finite,
     hermitian,
     hermitian_part,
+    joined,
     namespace,
     pad_end,
     real_diagonal,
@@ -121,6 +122,18 @@ def from_factor(L: Array) -> Standardised:
     return Standardised(
         Prior(root, flat, whitener=semidefinite_root(cov).whitener, cov=cov), status
     )
+
+
+def from_sum(var: Array, L: Array) -> Standardised:
+    """diag(var) + LLᴴ, from the roots of its parts: the sum can round the first away."""
+    xp, (own, status, _) = namespace(var), from_variances(var)
+    L = xp.where(own.flat[..., None], 0, L)
+    whole, others, _ = from_factor(constant(joined([as_diagonal(own.root).astype(L.dtype), L], -1)))
+    whole = whole._replace(flat=own.flat)
+    if whole.whitener is not None and own.cov is not None:
+        cov = as_diagonal(own.cov) + matmul(finite(L), hermitian(finite(L)))
+        whole = whole._replace(cov=cov, whitener=whole.whitener * ~own.flat[..., None, :])
+    return Standardised(whole, xp.maximum(status, others))
 
 
 def from_precision(matrix: Array, dtype: np.dtype) -> Standardised:

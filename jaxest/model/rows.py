@@ -29,7 +29,7 @@ def whitened_rows(problem: Problem, options: Options, may_compress: bool = False
         X, y = xp.zeros((*shape, rows.X.shape[-1]), rows.dtype), xp.zeros(shape, rows.dtype)
         return Whitened(Rows(X, y, mask=xp.zeros(shape, bool)))
     if is_correlated(noise) and rows.weights is not None:
-        whitened = with_weights(rows, lambda rows: noise._whiten(rows, False))
+        whitened = with_weights(rows, noise)
     else:
         whitened = Whitened(rows) if noise is None else noise._whiten(rows, may_compress)
     return whitened if tally is None else whitened._replace(logdet=tally.logdet, nobs=tally.nobs)

@@ -11,6 +11,7 @@ from jaxest.core.arrays import namespace, trailing
 from jaxest.core.batches import per_problem
 from jaxest.core.compress import compress
 from jaxest.core.running import Pair
+from jaxest.core.types import Rows
 from jaxest.inference.estimate import Estimate
 from jaxest.inputs.problem import Options, Problem, Tally
 from jaxest.model import estimates
@@ -112,6 +113,14 @@ def merge(first: Stream, second: Stream) -> Stream:
         return xp.where(trailing(ordered, a), a, b)  # type: ignore[no-any-return]
 
     return _with_rows_of(jax.tree.map(pick, first, second), jax.tree.map(pick, second, first))
+
+
+def with_columns(stream: Stream, order: tuple[int, ...]) -> Stream:
+    """X's columns in that order."""
+    xp, columns = namespace(stream.status), np.r_[order, -2, -1]
+    rows = (stream.triangle + stream.correction)[..., columns]
+    triangle = compress(Rows(rows[..., :-2], rows[..., -1], constant=rows[..., -2])).square()
+    return stream._replace(triangle=triangle, correction=xp.zeros_like(triangle))
 
 
 def estimate(

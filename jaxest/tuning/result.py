@@ -8,12 +8,12 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from jaxest.covariance import Covariance, Isotropic
 from jaxest.fit import Fit
-from jaxest.inputs.labels import Labels
+from jaxest.inputs.labels import Names, named_pytree
 from jaxest.inputs.problem import Options, Problem, run_problem
 from jaxest.model import estimates
 
 
-@jax.tree_util.register_dataclass
+@named_pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tuned:
     """A learned prior. An immutable pytree, with batch axes where each problem has its own.
@@ -47,7 +47,7 @@ class Tuned:
     """How many problems failed, and were left out."""
     _compressed: Problem
     _options: Options = dataclasses.field(metadata={"static": True})
-    _labels: Labels | None = dataclasses.field(metadata={"static": True})
+    _names: Names = dataclasses.field(metadata={"static": True})
 
     @property
     def fit(self) -> Fit:
@@ -66,7 +66,7 @@ class Tuned:
                 noise=Isotropic(scale), prior=prior, prior_mean=mean
             )
             estimate = run_problem(estimates.estimate, problem, self._options)
-            fit = Fit(estimate, self._options.axis, self._labels)
+            fit = Fit(estimate, self._options.axis, self._names)
             if not isinstance(fit.coef, jax.core.Tracer):
                 self.__dict__["_fit"] = fit
         return fit

@@ -15,10 +15,21 @@ from jaxest.core.arrays import as_diagonal, finite, hermitian, or_nan, trailing
 from jaxest.core.product import matvec
 from jaxest.core.x64 import in_double
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic
-from jaxest.host.arrays import as_array, is_jax
+from jaxest.host.arrays import is_jax
 from jaxest.host.dispatch import run, run_whole
 from jaxest.inputs.checks import NanPolicy, check, check_choice, check_count, check_covariance
-from jaxest.inputs.problem import Options, Problem, batch_ndims, batch_of, in_precision, run_problem
+from jaxest.inputs.containers import read
+from jaxest.inputs.labels import Names, listed, positions
+from jaxest.inputs.matching import TERMS, Matcher
+from jaxest.inputs.problem import (
+    Options,
+    Problem,
+    batch_ndims,
+    batch_of,
+    in_precision,
+    row_part,
+    run_problem,
+)
 from jaxest.model import groups as grouping
 from jaxest.model import rows as row_model
 from jaxest.status import Status, describe, flag, warn
@@ -37,7 +48,7 @@ def tune_prior(
     prior: Family | None = None,
     pooled: bool | None = None,
     prior_mean: ArrayLike | None = None,
-    varying: Sequence[int] | None = None,
+    varying: Sequence[int | str] | None = None,
     noise: Covariance | ArrayLike | None = None,
     weights: ArrayLike | None = None,
     method: Literal["ml", "reml"] = "ml",
@@ -48,6 +59,7 @@ def tune_prior(
     axis: int = -1,
     groups: Any = None,
     num_groups: int | None = None,
+    min_nobs: int | None = None,
     axis_name: Any = None,
 ) -> Tuned:
     """Find the prior that maximises the evidence, log N(y; Xμ, XPXᴴ + Σ).
@@ -61,8 +73,8 @@ def tune_prior(
         pooled: Learn one prior from the whole batch, or one per problem. By default, a batch or a
             table with `groups` is pooled.
         prior_mean: The mean of the varying coefficients. By default learned if pooled, else 0.
-        varying: The indices of the coefficients under the prior; by default all. The others have
-            no prior and, if pooled, are common to all problems.
+        varying: The indices or names of the coefficients under the prior; by default all. The
+            others have no prior and, if pooled, are common to all problems.
         noise: Σ, if it is known. Otherwise Σ = σ² / weights, and σ² is learned.
         method: `"reml"` integrates the learned mean out, and `"ml"` maximises over it.
         init: The first parameters of a function `prior`.
@@ -78,12 +90,18 @@ def tune_prior(
     """
     check_choice("method", method, ("ml", "reml"))
     given = Problem(X, y, weights, where, noise, prior_mean=prior_mean)
-    problem, options = check(given, nan_policy, axis, ("y",), groups)
-    table = grouping.check(groups, num_groups, problem, y)
+    problem, options, names, *_ = call = check(
+        given, nan_policy, axis, ("y",), groups, num_groups, min_nobs
+    )
+    if (table := grouping.table_of(call)) is not None and batch_of(row_part(problem)):
+        raise ValueError(
+            "With groups=, tune_prior takes one response, since each has a prior of its own. "
+            "Tune them one at a time."
+        )
     batch = batch_of(problem) if table is None else (len(table.segments.sizes),)
     pooled = bool(batch) if pooled is None else pooled
     family = _check_family(prior, init, pooled, batch, axis_name is not None)
-    order, q = _varying_first(varying, problem.X.shape[-1])
+    order, q = _varying_first(varying, problem.X.shape[-1], names.terms)
     if family == "full" and q > MOST_IN_FULL:
         raise ValueError(
             f"A full prior takes at most {MOST_IN_FULL} varying coefficients, but there are {q}. "
@@ -102,7 +120,9 @@ def tune_prior(
     eps = float(np.finfo(options.dtype).eps)
     given_means = 0 if pooled and prior_mean is None else q
     model = Model(q, given_means, method == "reml" or not pooled, learn_scale, eps)
-    plan = _Plan(Task(family, model, pooled, check_count("max_steps", max_steps)), order, options)
+    terms = tuple(names.terms[j] for j in order[:q]) if names.terms and callable(family) else None
+    task = Task(family, model, pooled, check_count("max_steps", max_steps))
+    plan = _Plan(task, order, options, terms)
     operands = compressed._replace(prior_mean=problem.prior_mean), init
     ndims = batch_ndims(operands[0]), 0
     if pooled:
@@ -114,7 +134,7 @@ def tune_prior(
         **members,
         _compressed=compressed,
         _options=options,
-        _labels=None if table is None else table.labels,
+        _names=names,
     )
     if isinstance(status, np.ndarray) or (is_jax(status) and _is_readable(status)):
         warn(_complaints(tuned, np.asarray(status)))
@@ -140,6 +160,7 @@ class _Plan(NamedTuple):
     task: Task
     order: tuple[int, ...]  # the varying coefficients, then the others
     options: Options
+    terms: tuple[Any, ...] | None  # the names of the varying ones, for a function prior
 
 
 def _check_family(prior: Any, init: Any, pooled: bool, batch: tuple[int, ...], spread: bool) -> Any:
@@ -164,8 +185,13 @@ def _check_family(prior: Any, init: Any, pooled: bool, batch: tuple[int, ...], s
     return prior or ("full" if pooled else "isotropic")
 
 
-def _varying_first(varying: Any, p: int) -> tuple[tuple[int, ...], int]:
+def _varying_first(varying: Any, p: int, terms: Any) -> tuple[tuple[int, ...], int]:
     chosen = np.arange(p) if varying is None else np.atleast_1d(varying)
+    if chosen.dtype == bool:
+        chosen = Matcher(Names(terms), (), "X")("varying", read("varying", varying), TERMS).values
+    elif chosen.dtype.kind in "OUT" and (chosen := positions(chosen, terms or ())).min() < 0:
+        known = f"those of X are {listed(terms)}" if terms else "X has no names"
+        raise ValueError(f"varying names the columns {varying!r}, but {known}.")
     if chosen.dtype == bool and chosen.shape == (p,):
         chosen = np.flatnonzero(chosen)
     valid = chosen.ndim == 1 and chosen.size and chosen.dtype.kind in "iu"
@@ -178,7 +204,7 @@ def _varying_first(varying: Any, p: int) -> tuple[tuple[int, ...], int]:
 
 
 def _check_init(value: Any, problem: Problem) -> Any:
-    array = as_array("init", value)
+    array = read("init", value).filled()
     if array.dtype.kind == "c":
         raise TypeError("init must be real. Pass real and imaginary parts as separate parameters.")
     return array.astype(jnp.result_type(float) if is_jax((problem, array)) else float)
@@ -218,7 +244,9 @@ def _in_double(problem: Problem, init: Any, plan: _Plan) -> tuple[dict[str, Any]
     given = jnp.zeros((1,) * len(batch) + (p,), problem.X.dtype)
     if problem.prior_mean is not None:
         given = jnp.where(np.isin(np.arange(p), order[:q]), problem.prior_mean, given)
-    status = jnp.maximum(tally.status, flag(tally.nobs == 0, Status.NO_DATA))
+    status = jnp.maximum(
+        tally.status, flag(tally.nobs < max(1, plan.options.min_nobs), Status.NO_DATA)
+    )
     status = jnp.maximum(
         status,
         flag(~jnp.isfinite(problem.y).all(-1) | ~jnp.isfinite(given).all(-1), Status.NONFINITE),
@@ -237,7 +265,9 @@ def _in_double(problem: Problem, init: Any, plan: _Plan) -> tuple[dict[str, Any]
     if not isinstance(user := task.family, str):
 
         def matrix(params: Any) -> Array:
-            covariance = check_covariance("prior(init)", user(params), q, "varying column")
+            covariance = check_covariance(
+                "prior(init)", user(params), q, Matcher(Names(plan.terms), (), "varying"), TERMS
+            )
             if covariance is None:
                 raise TypeError("prior(init) must return a covariance, but it returned None.")
             result = _as_matrix(covariance, q, X.dtype)

@@ -255,6 +255,21 @@ def test_posteriors_against_qr_of_the_stacked_rows(rng, form, dtype, n, kept):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("n", "p", "width"), [(1000, 200, 0.01), (1000, 96, 0.03), (200, 60, 0.1)])
+@pytest.mark.parametrize("form", ["narrow", "roots"], indirect=True)
+def test_many_columns_that_are_only_rounding(rng, form, dtype, n, p, width):
+    """Smooth bumps, whose later columns lie in the span of the earlier ones."""
+    t = np.linspace(0, 1, n)
+    X = (10 * np.exp(-((t[:, None] - np.linspace(0, 1, p)) ** 2) / width)).astype(dtype)
+    y = (10 * np.sin(6 * t) + normal(rng, 3, n)).astype(dtype)
+    A, b = np.vstack([X, np.eye(p, dtype=dtype)]), np.pad(y, ((0, 0), (0, p)))
+    fit = jaxest.lmmse(X, y, noise=1, prior=1)
+    rss = fit.rss + (fit.coef**2).sum(1)
+    stacked = SimpleNamespace(coef=fit.coef, rss=rss, stderr=fit.stderr, ok=fit.ok)
+    assert_as_accurate_as_qr(stacked, A, b, slice(1))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_real_weights(reference_data, dtype):
     """Diffusion MRI, whose weights span eight orders of magnitude."""
     data = np.load(reference_data / "real/dmri_small_64D.npz")

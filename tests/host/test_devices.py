@@ -119,3 +119,17 @@ def test_two_processes(problems, tmp_path):
         with np.load(tmp_path / f"{index}.npz") as result:
             assert_close(result["coef"], coef, 1e-5)
             assert_close(result["prior"], jaxest.tune_prior(*problems).prior_cov, 1e-5)
+
+
+@pytest.mark.parametrize("sharded", range(3))
+def test_branches_over_the_batch_inside_shard_map(sharded):
+    def results(X, y, w):
+        keywords = {"weights": w, "noise": jaxest.AR([0.5], 1.0), "prior": 1.0}
+        return jaxest.lmmse(X, y, **keywords).coef, jaxest.leave_one_out(X, y, **keywords).residual
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "b")
+    specs = tuple(jax.P("b") if i == sharded else jax.P() for i in range(3))
+    shapes = [(5, 130), (5,), (5,)]
+    arrays = [np.ones((4,) * (i == sharded) + shape, "f4") for i, shape in enumerate(shapes)]
+    mapped = jax.shard_map(results, mesh=mesh, in_specs=specs, out_specs=jax.P("b"))
+    assert [a.shape for a in jax.eval_shape(mapped, *arrays)] == [(4, 130), (4, 5)]

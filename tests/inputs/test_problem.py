@@ -1,6 +1,5 @@
 """Wrong calls, and data as users hold it."""
 
-import dask.array
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,12 +39,6 @@ COEF = np.linalg.lstsq(X, y)[0]
             "pandas indexes",
         ),
         (lambda: lse(pd.DataFrame(X).assign(site="a"), y), TypeError, "not numbers: site"),
-        (lambda: lse(X, [[np.ma.masked_equal(y, 3)]]), TypeError, "masks would be lost"),
-        (
-            lambda: lse(X, dask.array.ma.masked_equal(dask.array.from_array(y), 3)),
-            TypeError,
-            "masks would be lost",
-        ),
         (
             lambda: wls(X, np.eye(5), axis=0, noise=Diagonal(np.ones((5, 5)))),
             ValueError,

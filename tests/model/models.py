@@ -83,6 +83,10 @@ PRIORS = {
         lambda v, M: Dense(without_first(v, M) + np.diag(first(v, np.inf) - 1)),
         lambda v, M: flat_first(np.linalg.cholesky(definite(v, M)[1:, 1:])),
     ),
+    "flat low rank": (
+        lambda v, M: Diagonal(v + (first(v, np.inf) - 1)) + Factor(M[:, :2]),
+        lambda v, M: flat_first(np.linalg.cholesky(np.diag(v[1:]) + M[1:, :2] @ H(M[1:, :2]))),
+    ),
     "narrow factor": (lambda v, M: Factor(M[:, :3]), lambda v, M: (M[:, :3], 0)),
     "flat precision": (
         lambda v, M: Precision(differences(v).T * v[1:] @ differences(v)),

@@ -162,6 +162,18 @@ def test_far_more_coefficients_than_rows(rng, form, kind, dtype):
     assert_close(fit.predict_var(new)[2], np.diag(new @ expected["cov"] @ new.conj().T).real)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("n", [6, 20, 70])
+def test_singular_noise_is_found(rng, dtype, n):
+    U, X = normal(rng, 40, n, n - 1, dtype=dtype), normal(rng, n, 1, dtype=dtype)
+    centring = (np.eye(n) - 1 / n).astype(dtype)
+    with failures_expected():
+        for noise in Dense(U @ U.mT), Factor(U), Dense(centring), Precision(centring):
+            assert (jaxest.wls(X, X[:, 0], noise=noise).status == Status.INVALID_COVARIANCE).all()
+    barely = np.ones((n, n), dtype) + 100 * np.finfo(dtype).eps * np.eye(n, dtype=dtype)
+    assert jaxest.wls(X, X[:, 0], noise=Dense(barely)).ok
+
+
 def test_wide_problem_forms_no_square_matrix():
     X = jax.ShapeDtypeStruct((10, 20_000), jnp.float32)
 

@@ -18,6 +18,7 @@ from tests.model.models import (
     arguments,
     ours,
     parameters,
+    stacked_posterior,
     theirs,
 )
 from tests.references import (
@@ -25,6 +26,7 @@ from tests.references import (
     assert_each_close,
     assert_matches,
     dense_gls,
+    dense_lmmse,
     failures_expected,
     normal,
 )
@@ -105,6 +107,44 @@ def test_more_flat_coefficients_than_rows(rng, form):
         assert_close(fit.coef[i], np.linalg.pinv(stack, 1e-10)[:, :4] @ y)
         stderr = np.linalg.norm(np.linalg.pinv(stack, 1e-10), axis=1)
         assert_close(fit.stderr[i], np.where(np.isinf(var[i]), np.inf, stderr))
+
+
+@both_forms
+@pytest.mark.parametrize(("dtype", "size"), [("f4", 1e6), ("f8", 1e17)])
+def test_units_do_not_change_the_rank_of_many_flat_columns(rng, form, dtype, size):
+    X, y = normal(rng, 6, 20, dtype=dtype), normal(rng, 6, dtype=dtype)
+    X[:, 3] *= size
+    with failures_expected():
+        fit = jaxest.lmmse(X, y, noise=1, prior=np.inf)
+    assert fit.rank == 6 and np.isinf(fit.stderr).all() and np.isfinite(fit.predict_var(X)).all()
+    assert_close(X @ fit.coef, y, 100 * np.finfo(dtype).eps)
+    # The large column is all but free, so the others explain what lies outside it.
+    outside = scipy.linalg.null_space(X[None, :, 3].astype(float)).T
+    others = np.linalg.lstsq(outside @ np.delete(X, 3, 1), outside @ y)[0]
+    assert_close(np.delete(fit.coef, 3), others, 100 * np.finfo(dtype).eps)
+
+
+@both_forms
+@pytest.mark.parametrize(("a", "b"), [(1e-25, 1e-16), (1e-22, 1e-16), (1e18, 10), (1e-9, 1e-18)])
+def test_other_units_in_single_precision(rng, form, a, b):
+    X, y = normal(rng, 5, 12, dtype="f4"), normal(rng, 5, dtype="f4")
+    expected = dense_lmmse(X, y, np.eye(5), np.eye(12), np.zeros(12))["coef"]
+    for prior in (b / a) ** 2, Diagonal(np.full(12, (b / a) ** 2, "f4")):
+        assert_close(
+            jaxest.lmmse(X * a, y * b, noise=b * b, prior=prior).coef * (a / b), expected, 1e-5
+        )
+
+
+@both_forms
+def test_a_vague_common_mean_keeps_the_diagonal_beside_it(rng, form):
+    X, y, U = (
+        normal(rng, 30, 3, dtype="f4"),
+        normal(rng, 30, dtype="f4"),
+        np.full((3, 1), 1e4, "f4"),
+    )
+    fit = jaxest.lmmse(X, y, noise=1, prior=Isotropic(1.0) + Factor(U))
+    expected = stacked_posterior(X, y, np.eye(30), np.hstack([np.eye(3), U]), 0, np.zeros(3))
+    assert_matches(fit, {name: expected[name] for name in ("coef", "stderr")}, tolerance=1e-3)
 
 
 def test_a_fine_smoothness_penalty_in_single_precision(rng):

@@ -86,6 +86,11 @@ def test_the_derivative_in_a_scalar_noise_under_a_factor(rng, form):
         assert_close(*pair, 1e-4)
 
 
+def test_errors_whose_squares_underflow():
+    fit = jaxest.lmmse(1e30 * jnp.eye(2), jnp.ones(2), noise=1, prior=1)
+    assert_close(fit.stderr, [1e-30, 1e-30], 1e-6)
+
+
 def test_a_vague_intercept_beside_plain_problems_under_vmap(rng):
     X, y, var = (
         normal(rng, 3, 20, 100, dtype="f4"),

@@ -19,6 +19,7 @@ from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
 from jaxest.core.entries import (
     Part,
     abs2,
+    any_of,
     conj,
     epsilon,
     full,
@@ -121,19 +122,23 @@ def _whitening(job: Any) -> None:
             R[i, j] = upper + lower
             probe = probe + abs2((upper + lower) * 0.0)
     algebra.cholesky(R)
-    definite = probe == 0.0
-    for j in range(p):
-        definite = definite & (real(R[j, j]) > sizes[j] * (ROUNDING * eps) ** 0.5)
-        sizes[j] = 1.0 / real(R[j, j])
-    status = where(definite, 0.0, where(probe == 0.0, INVALID, NONFINITE))
-    job.status[0] = status = where(invalid, INVALID, status)
     algebra.set_diagonal(W, 1.0)
+    definite = probe == 0.0
     for t in range(p):
+        R[t, t], inflation = 1.0 / real(R[t, t]), full(probe, 0.0)
         for i in range(t, -1, -1):
             total = W[t, i]
             for j in range(t, i, -1):
                 total = less(total, R[i, j], W[t, j])
-            W[t, i] = where(status > 0.0, W[t, i], total * sizes[i])
+            W[t, i] = total = total * real(R[i, i])
+            inflation = inflation + abs2(total * sizes[i])
+        definite = definite & (inflation * (ROUNDING * eps) < 1.0)
+    status = where(definite, 0.0, where(probe == 0.0, INVALID, NONFINITE))
+    job.status[0] = status = where(invalid, INVALID, status)
+    if any_of(status > 0.0):
+        for t in range(p):
+            for i in range(t + 1):
+                W[t, i] = where(status > 0.0, 1.0 if i == t else 0.0, W[t, i])
 
 
 KERNEL = Kernel(2, factorise, FIELDS)

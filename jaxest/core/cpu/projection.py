@@ -14,6 +14,8 @@ from jaxest.core.cpu.transfer import load
 from jaxest.core.entries import (
     Block,
     Matrix,
+    abs2,
+    any_of,
     dot,
     full,
     larger,
@@ -29,8 +31,19 @@ from jaxest.core.entries import (
 
 
 @subroutine
+def _overlaps(Q: Block, blocks: int, first: int, j: int, sums: Matrix, across_lanes: bool) -> None:
+    """Of column j with the columns from the first to itself."""
+    for i in range(first, j + 1):
+        sums[0, i], sums[1, i] = 0.0, 0.0
+        for b in range(j * blocks, j * blocks + blocks):
+            add_exactly(sums, i, dot(Q[b + (i - j) * blocks], Q[b]))
+        if across_lanes:
+            sums[0, i] = sum_of_lanes(sums[0, i])
+
+
+@subroutine
 def orthogonalise(Q: Block, R: Matrix, sums: Matrix, across_lanes: bool) -> None:
-    """Q becomes the Q of its own QR, by Gram–Schmidt twice. Each column is a run of Q's blocks.
+    """Q becomes the Q of its own QR, by iterated Gram–Schmidt. Each column is a run of Q's blocks.
 
     Where only rounding is left of a column, Q has zeros. With `across_lanes`, there is one matrix
     whose rows fill all the lanes.
@@ -45,23 +58,25 @@ def orthogonalise(Q: Block, R: Matrix, sums: Matrix, across_lanes: bool) -> None
         scale = unit(largest_lane(size) if across_lanes else size)
         for b in own:
             Q[b] = Q[b] * scale
-        before = size
-        for turn in range(3):  # two remove the earlier columns, and the last measures what is left
-            for i in range(j if turn == 2 else 0, j + 1):
-                sums[0, i], sums[1, i] = 0.0, 0.0
-                for b in own:
-                    add_exactly(sums, i, dot(Q[b + (i - j) * blocks], Q[b]))
-                if across_lanes:
-                    sums[0, i] = sum_of_lanes(sums[0, i])
-            before, size = size, sqrt(real(sums[0, j]))
-            for b in own if turn < 2 else range(0):
+        # The earlier columns' loss of orthogonality grows by the share of this one that the last
+        # round removed. Where rounding is much of what is left, two rounds leave that too large.
+        unsettled = size < 0.0
+        for turn in range(3):
+            if turn == 2 and not any_of(unsettled):
+                break
+            _overlaps(Q, blocks, 0, j, sums, across_lanes)
+            for b in own:
                 column = Q[b]
                 for i in range(j):
                     column = less(column, sums[0, i], Q[b + (i - j) * blocks])
                 Q[b] = column
-            for i in range(j if turn < 2 else 0):
-                R[i, j] = R[i, j] + sums[0, i] / scale
-        vanished = (size < before * 0.5) | (size < negligible(size))
+            removed = full(size, 0.0)
+            for i in range(j):
+                R[i, j], removed = R[i, j] + sums[0, i] / scale, removed + abs2(sums[0, i])
+            unsettled = removed > real(sums[0, j]) * 0.01
+        _overlaps(Q, blocks, j, j, sums, across_lanes)
+        size = sqrt(real(sums[0, j]))
+        vanished = unsettled | (size < negligible(size))
         R[j, j], inverse = where(vanished, 0.0, size / scale), where(vanished, 0.0, 1.0 / size)
         for b in own:
             Q[b] = Q[b] * inverse

@@ -72,7 +72,7 @@ def orthogonal_factors(A: Array) -> tuple[Array, Array]:
     (n, p), info = A.shape[-2:], np.finfo(A.dtype)
 
     def by_reflections() -> tuple[Array, Array]:
-        return householder(A, A.any(-1).astype(np.int8))
+        return householder(A, abs(A).max(-1))
 
     if n < p:
         return by_reflections()

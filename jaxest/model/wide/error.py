@@ -117,7 +117,7 @@ class Wide(Uncertainty):
 
     def complement(self) -> tuple[Array, Array]:
         """N, where |Ny|² is the misfit of a whitened y, and N if the strong z were known."""
-        W, (_, flat, design) = self._split.whitening.matrix, self._split.strong
+        W, (_, flat, *_, design) = self._split.whitening.matrix, self._split.strong
         F = self._strong_error.root(None)
         gain = matmul(F, matmul(hermitian(matmul(design, F)), W))
         return joined([W - matmul(design, gain), ~flat[..., None] * gain], -2), W
@@ -145,9 +145,10 @@ class Wide(Uncertainty):
         if isinstance(self.prior, Factor):
             return xp.zeros((self._gain if rows is None else rows).shape[:-1], bool)  # type: ignore[no-any-return]
         null = matmul(directions, self._strong_error.columns(null=True))
-        seen = directions * self._split.strong.flat[..., None, :]
+        *_, seen, scales, _ = self._split.strong
         if rows is None:
             whole, seen = flat.astype(self.X.real.dtype), abs2(seen).sum(-1)
         else:
-            whole, seen = abs2(rows * flat[..., None, :]).sum(-1), abs2(matmul(rows, seen)).sum(-1)
+            scaled = rows * (flat / scales)[..., None, :]
+            whole, seen = abs2(scaled).sum(-1), abs2(matmul(scaled, seen)).sum(-1)
         return leaves_span(rows, null) | (whole - seen > np.finfo(whole.dtype).eps ** 0.5 * whole)

@@ -15,7 +15,6 @@ from jaxest.core import linalg
 from jaxest.core.arrays import (
     abs2,
     all_finite,
-    branch,
     conj,
     constant,
     finite,
@@ -29,7 +28,7 @@ from jaxest.core.arrays import (
     total,
     trailing,
 )
-from jaxest.core.batches import anywhere
+from jaxest.core.batches import if_any
 from jaxest.core.compress import whitened
 from jaxest.core.primitive import equally_varying
 from jaxest.core.product import matmul, matvec
@@ -65,8 +64,11 @@ def solve(
     factors, holds = _factorised(jax.tree.map(constant, error))
     # Backwards, a branch that is not taken would still write all that it keeps.
     by_roots = _by_roots if xp is np else jax.checkpoint(_by_roots)
-    members = branch(
-        anywhere(~holds), lambda: by_roots(error, y), lambda: _by_cholesky(error, y, *factors)
+    members = if_any(
+        ~holds | _may_underflow(error, y),
+        lambda given: by_roots(*given),
+        lambda given: _by_cholesky(*given, *factors),
+        (error, y),
     )
 
     coef = members["shift"] if mean is None else finite(mean) + members["shift"]
@@ -121,6 +123,17 @@ def _factorised(problem: Wide) -> tuple[tuple[Array, ...], Array]:
     squares = abs2(sizes[..., None] * inverse * sizes[..., None, :]).sum((-2, -1))
     holds = (squares < min(PER_ROW * S.shape[-1], LARGEST) ** 2) & (status == Status.OK.value)
     return (sizes, F, inverse), holds
+
+
+def _may_underflow(problem: Wide, y: Array) -> Array:
+    """Without roots, products of small numbers are formed before large ones multiply them."""
+    small, size = np.finfo(y.dtype).tiny ** 0.25, abs(y).max(-1)
+    found = (size > 0) & (size < small)
+    if problem.variance is not None:
+        found = found | (problem.variance < small)
+    return (
+        found | (problem.prior.var > 1 / small) if isinstance(problem.prior, Isotropic) else found
+    )
 
 
 def _by_cholesky(problem: Wide, y: Array, sizes: Array, F: Array, inverse: Array) -> Members:

@@ -6,23 +6,28 @@ lose small columns beside far larger ones. So those are *strong*, as are the coo
 prior, and they stay the unknowns of an ordinary problem of at most n columns.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
+from jaxest.core import linalg
 from jaxest.core.arrays import (
     abs2,
     constant,
     finite,
     hermitian,
+    identity_like,
     namespace,
     pad_end,
     tangent_only,
+    trailing,
 )
 from jaxest.core.product import matmul, matvec, times
 from jaxest.core.roots import Whitening, whitening_beside_identity
 from jaxest.core.solve import solve
+from jaxest.core.sums import length
 from jaxest.core.types import Prior, Rows, Solution
 from jaxest.inference.uncertainty import Factored
 from jaxest.model.prior import Root
@@ -36,7 +41,9 @@ class Strong(NamedTuple):
 
     basis: Array  # (..., k, m), with orthonormal columns
     flat: Array  # (..., m)
-    design: Array  # (..., n, m): the whitened A @ basis
+    seen: Array  # (..., k, m): an orthonormal basis of the flat ones, for columns of unit size
+    scales: Array  # (..., k): the sizes of the flat columns, where that matters
+    design: Any = None  # (..., n, m): the whitened A @ basis
 
     def solve(self, y: Array, *wanted: str) -> Solution:
         proper = (~self.flat).astype(self.design.real.dtype)
@@ -55,11 +62,11 @@ class Split(NamedTuple):
     @classmethod
     def of(cls, X: Array, root: Root) -> "Split":
         A = times(X, root.L)
-        is_weak, basis, flat = _strong_directions(A, root.flat)
+        is_weak, strong = _strong_directions(A, root.flat)
         weak = namespace(X).where(is_weak[..., None, :], A, 0)
         zeros = None if root.zeros is None else matmul(times(X, root.zeros), hermitian(X))
         W = whitening_beside_identity(weak, zeros)
-        strong = Strong(basis, flat, matmul(W.matrix, matmul(A, basis)))
+        strong = strong._replace(design=matmul(W.matrix, matmul(A, strong.basis)))
         return cls(X, root, weak, is_weak, W, strong)
 
     def cross_covariance(self) -> Array:
@@ -95,8 +102,8 @@ class Split(NamedTuple):
         }
 
 
-def _strong_directions(A: Array, flat: Array) -> tuple[Array, Array, Array]:
-    """Which columns are weak, and the basis of the others with its flat directions."""
+def _strong_directions(A: Array, flat: Array) -> tuple[Array, Strong]:
+    """Which columns are weak, and the directions of the others."""
     xp, (n, k) = namespace(A), A.shape[-2:]
     sizes = xp.where(flat[..., None, :], 0, abs(constant(A)))
     # Relative to each row, whose scale does not matter to the triangle.
@@ -106,15 +113,25 @@ def _strong_directions(A: Array, flat: Array) -> tuple[Array, Array, Array]:
     strong = flat | (sizes > STRONG * xp.take_along_axis(ranked, rows_in_use, -1))
     index = xp.arange(min(n, k if xp is not np else strong.sum(-1).max(initial=1)))
     chosen = strong[..., None] & (xp.cumsum(strong, axis=-1)[..., None] == index + 1)
-    basis, is_flat = chosen.astype(A.dtype), (chosen & flat[..., None]).any(-2)
+    basis, flat_ones = chosen.astype(A.dtype), chosen & flat[..., None]
+    own = Strong(basis, flat_ones.any(-2), flat_ones.astype(A.dtype), xp.ones_like(sizes))
     many = flat.sum(-1, keepdims=True) > n
     if k <= n or (xp is np and not many.any()):
-        return ~strong, basis, is_flat
+        return ~strong, own
+    in_span = _in_span(hermitian(A) * (flat & many)[..., None])
+    return ~strong, jax.tree.map(lambda a, b: xp.where(trailing(many, a), a, b), in_span, own)
 
-    # Of more than n flat directions, the shortest estimate has only those in the span of the rows.
-    rows = hermitian(A) * (flat & many)[..., None]
-    zeros = xp.zeros_like(rows[..., 0])
-    span = solve(Rows(constant(rows), zeros), wanted=("factor", "rank"))[0]
-    seen = matmul(rows, Factored(span.factor, span.rank, None).root(None))
-    is_flat = xp.where(many, index < span.rank[..., None], is_flat)
-    return ~strong, xp.where(many[..., None], seen, basis), is_flat
+
+def _in_span(rows: Array) -> Strong:
+    """Of over n flat directions, the shortest estimate has only those in the span of the rows."""
+    xp, scales = namespace(rows), length(constant(rows))
+    scales = xp.where(scales > 0, scales, 1)
+    unit = constant(rows) / scales[..., None]
+    span = solve(Rows(unit, xp.zeros_like(unit[..., 0])), wanted=("factor", "rank"))[0]
+    F = Factored(span.factor, span.rank, None).root(None)
+    spanning, kept = matmul(rows, F), xp.arange(F.shape[-1]) < span.rank[..., None]
+    Q, R = linalg.qr(spanning)
+    if xp is not np:
+        inverse = linalg.upper_inverse(xp.where(kept[..., None], R, identity_like(R)))
+        Q = Q + tangent_only(matmul(spanning, finite(inverse)))
+    return Strong(Q * kept[..., None, :], kept, matmul(unit, F), scales)

@@ -39,6 +39,8 @@ CALLS = {
     ),
     "windows": lambda X, y, w: jaxest.rolling(*as_table(X, y), window=100),
     "summary": lambda X, y, w: jaxest.summarize(X, y).lse(),
+    "low rank": lambda X, y, w: jaxest.wls(X, y, noise=jaxest.Diagonal(w) + jaxest.Factor(X[0])),
+    "wide": lambda X, y, w: jaxest.lmmse(X.mT, y[:, : X.shape[-1]], noise=0.1, prior=1.0),
     "tuner": lambda X, y, w: jaxest.tune_prior(X, y).fit,
 }
 

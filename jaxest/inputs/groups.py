@@ -68,11 +68,10 @@ class Keys(NamedTuple):
                 "Traced groups need num_groups=, with labels from 0 to num_groups − 1."
             )
         kept: Any = slice(None) if self.mask is None else ~self.mask
-        codes: Any
         values, codes = _combined([_factorised(column[kept]) for column in self.columns])
         if self.mask is not None:
-            own, codes = codes, np.full(len(self.mask), len(values), np.int32)
-            codes[kept] = own
+            whole = np.full(len(self.mask), len(values), np.int32)
+            whole[kept], codes = codes, whole
         return Groups(values), codes
 
     def find(self, known: Groups) -> Any:

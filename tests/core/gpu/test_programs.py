@@ -1,6 +1,7 @@
 """What XLA and Mosaic compile for an H100 and an A100. These are counts, and not timings."""
 
 import math
+import operator
 import re
 from typing import NamedTuple
 
@@ -67,15 +68,20 @@ def program(card, name, p, dtype, gradient=False):
         return compiled(card, function, (X, dtype), (y, dtype), (y, np.finfo(dtype).dtype))
 
 
-def counts(card, name, p, dtype, gradient=False):
-    result = program(card, name, p, dtype, gradient)
-    run, memory, text = launches(result), result.memory_analysis(), result.as_text()
-    assert "callback" not in text
-    # cuSOLVER takes these one problem at a time. Branches for rare data count too.
+def library_loops(text):
+    """The shapes that cuSOLVER would take one problem at a time, in any branch."""
+    found = []
     for call, limit in ("orgqr", 128), ("gesvd", 32):
         for shape in re.findall(rf'{call}\w*", operand_layout_constraints={{\w+\[(.*?)\]', text):
             *batch, rows, _ = map(int, shape.split(","))
-            assert rows <= limit or math.prod(batch) == 1
+            found += [shape] * (rows > limit and math.prod(batch) > 1)
+    return found
+
+
+def counts(card, name, p, dtype, gradient=False):
+    result = program(card, name, p, dtype, gradient)
+    run, memory, text = launches(result), result.memory_analysis(), result.as_text()
+    assert "callback" not in text and not library_loops(text)
     necessary = memory.argument_size_in_bytes + memory.output_size_in_bytes
     return Counts(
         sum("mosaic" in launch.target for launch in run),
@@ -118,29 +124,93 @@ def test_one_design_with_weights_is_not_copied():
 
 
 @pytest.mark.parametrize(
-    ("card", "name", "p", "dtype", "gradient", "kernels", "reads"),
+    ("card", "name", "p", "dtype", "gradient", "reads"),
     [
-        ("H100", "lse", 4, "f4", True, 1, 3),
-        ("H100", "dense", 4, "f4", True, 1, 5),
-        ("A100", "lse", 4, "f4", True, 0, 3),
-        ("A100", "wls", 4, "f4", False, 0, 3),
-        ("H100", "wls", 13, "f4", False, 0, 3),
-        ("H100", "wls", 40, "f4", False, 0, 3),
-        ("A100", "dense", 16, "c8", False, 0, 4),  # the conjugate is a second copy
-        ("H100", "lse", 16, "f8", False, 0, 11),
-        ("A100", "one design, weights", 16, "f4", False, 0, 0),
+        ("H100", "wls", 13, "f4", False, 2),
+        ("H100", "wls", 40, "f4", False, 2),
+        ("A100", "dense", 16, "c8", False, 3),
+        ("H100", "wls", 16, "f8", False, 4),
+        ("H100", "wls", 16, "c16", False, 4),
+        ("A100", "wls", 16, "f8", True, 6),
+        ("A100", "one design, weights", 16, "f4", False, 0),
     ],
 )
-def test_reads_of_X(card, name, p, dtype, gradient, kernels, reads):
+def test_wider_problems_take_few_passes(card, name, p, dtype, gradient, reads):
     found = counts(card, name, p, dtype, gradient)
-    assert found.kernels == kernels and found.reads <= reads and found.launches <= 90
+    assert found.kernels == 0 and found.reads <= reads and found.launches <= 110
 
 
-@pytest.mark.parametrize(("card", "gradient"), [("H100", False), ("A100", True)])
-@pytest.mark.parametrize("name", list(CALLS)[5:])
-def test_the_other_calls_compile(name, card, gradient):
-    found = counts(card, name, 3, "f4", gradient)
-    assert bool(found.kernels) == (card == "H100" and name != "one design")
+def test_no_branch_of_a_wide_problem_loops_in_the_library():
+    def whole(X, y):
+        return jaxest.lse(X, y), jaxest.lmmse(X, y, noise=1, prior=dense(X))
+
+    text = compiled("A100", whole, ((2000, 200, 64), "f4"), ((2000, 200), "f4")).as_text()
+    assert "geqrf" in text and not library_loops(text)
+
+
+# For four columns in float32: the call, the card, and whether it is the gradient.
+BOUNDS = {
+    ("lse", "H100", False): Counts(1, 7, 1, 1.2, 0.1),
+    ("lse", "H100", True): Counts(1, 17, 3, 2.6, 0.2),
+    ("lse", "A100", False): Counts(0, 48, 1, 4.0, 4.4),
+    ("lse", "A100", True): Counts(0, 52, 3, 3.9, 2.3),
+    ("gaps", "H100", False): Counts(1, 7, 1, 1.2, 0.1),
+    ("gaps", "H100", True): Counts(1, 18, 4, 3.3, 0.3),
+    ("gaps", "A100", False): Counts(0, 52, 3, 12, 3.9),
+    ("gaps", "A100", True): Counts(0, 56, 5, 8, 2.3),
+    ("dense", "H100", False): Counts(1, 26, 1, 1.2, 0.1),
+    ("dense", "H100", True): Counts(1, 43, 5, 4.1, 0.2),
+    ("dense", "A100", False): Counts(0, 95, 2, 12, 3.8),
+    ("dense", "A100", True): Counts(0, 102, 6, 10, 2.2),
+    ("one design", "H100", False): Counts(0, 45, 0, 7, 2.2),
+    ("one design", "H100", True): Counts(0, 57, 0, 7, 1.2),
+    ("one design", "A100", False): Counts(0, 44, 0, 7, 2.2),
+    ("one design", "A100", True): Counts(0, 58, 0, 7, 1.2),
+    ("one design, weights", "H100", False): Counts(1, 7, 0, 1.2, 0.3),
+    ("one design, weights", "H100", True): Counts(1, 26, 0, 5.0, 0.9),
+    ("one design, weights", "A100", False): Counts(0, 53, 0, 13, 11),
+    ("one design, weights", "A100", True): Counts(0, 65, 0, 13, 8),
+    ("one design, cube", "H100", False): Counts(1, 9, 0, 3.0, 1.2),
+    ("one design, cube", "H100", True): Counts(1, 27, 0, 7, 1.3),
+    ("one design, cube", "A100", False): Counts(0, 55, 0, 22, 19),
+    ("one design, cube", "A100", True): Counts(0, 65, 0, 17, 12),
+    ("autoregressive", "H100", False): Counts(1, 10, 2, 3.3, 1.2),
+    ("autoregressive", "H100", True): Counts(1, 21, 6, 6, 1.2),
+    ("autoregressive", "A100", False): Counts(0, 50, 2, 7, 6),
+    ("autoregressive", "A100", True): Counts(0, 57, 6, 7, 2.9),
+    ("groups", "H100", False): Counts(3, 164, 2, 13, 2.5),
+    ("groups", "H100", True): Counts(1, 288, 29, 47, 9),
+    ("groups", "A100", False): Counts(0, 247, 14, 34, 13),
+    ("groups", "A100", True): Counts(0, 327, 29, 48, 9),
+    ("windows", "H100", False): Counts(2, 45, 14, 16, 6),
+    ("windows", "H100", True): Counts(1, 84, 61, 171, 28),
+    ("windows", "A100", False): Counts(0, 193, 103, 91, 15),
+    ("windows", "A100", True): Counts(0, 201, 135, 361, 61),
+    ("summary", "H100", False): Counts(2, 22, 1, 1.5, 0.2),
+    ("summary", "H100", True): Counts(1, 45, 14, 14, 4.1),
+    ("summary", "A100", False): Counts(0, 81, 2, 18, 6),
+    ("summary", "A100", True): Counts(0, 80, 14, 15, 4.1),
+    ("tuner", "H100", False): Counts(2, 151, 1, 4.0, 0.7),
+    ("tuner", "H100", True): Counts(1, 577, 68, 122, 9),
+    ("tuner", "A100", False): Counts(0, 217, 1, 11, 4.2),
+    ("tuner", "A100", True): Counts(0, 631, 70, 126, 8),
+    ("low rank", "H100", False): Counts(2, 38, 10, 14, 2.6),
+    ("low rank", "H100", True): Counts(2, 74, 25, 19, 3.0),
+    ("low rank", "A100", False): Counts(0, 94, 13, 23, 5.0),
+    ("low rank", "A100", True): Counts(0, 127, 27, 24, 4.6),
+    ("wide", "H100", False): Counts(0, 46, 5, 6, 3.3),
+    ("wide", "H100", True): Counts(0, 69, 9, 7, 3.7),
+    ("wide", "A100", False): Counts(0, 46, 5, 6, 3.9),
+    ("wide", "A100", True): Counts(0, 68, 9, 7, 4.1),
+}
+
+
+@pytest.mark.parametrize(("name", "card", "gradient"), BOUNDS)
+def test_each_kind_of_call(monkeypatch, capfd, name, card, gradient):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    found, bounds = counts(card, name, 4, "f4", gradient), BOUNDS[name, card, gradient]
+    assert found.kernels == bounds.kernels and all(map(operator.le, found, bounds)), found
+    assert set(re.findall(r"(\d+) bytes spill", "".join(capfd.readouterr()))) <= {"0"}
 
 
 @pytest.mark.parametrize("mode", ["Auto", "Explicit", "shard_map"])

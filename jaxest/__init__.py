@@ -2,6 +2,7 @@
 
 import importlib
 
+from jaxest import _startup  # noqa: F401
 from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic, LowRank, Precision
 from jaxest.estimators import error_cov, gain, lmmse, lse, mse, wls
 from jaxest.fit import Fit

@@ -27,8 +27,9 @@ from jaxest.status import EstimationError, Status, count_statuses, describe, has
 class Fit:
     """The estimates of a batch of problems, with their errors. An immutable pytree.
 
-    It holds neither X nor y. `cov`, and what follows from it, is computed when read; under `jit`,
-    members that are not read cost nothing. The arrays are NumPy's if all arguments were.
+    It holds no y, and X only in the n×n form of `lmmse`. `cov`, and what follows from it, is
+    computed when read; under `jit`, members that are not read cost nothing.
+    The arrays are NumPy's if all arguments were.
 
     >>> fit = jaxest.lse([[1, 0], [1, 1], [1, 2], [1, 3]], [1, 3, 2, 5])
     >>> fit.coef, fit.stderr.round(3)

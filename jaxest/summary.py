@@ -221,6 +221,7 @@ def summarize(
 
 def _check(given: Problem, forget: Any, nan_policy: str, axis: int, match: Matcher) -> Call:
     values = (item := read("forget", forget)).filled()
+    values = values if isinstance(values, jax.Array) else np.asarray(values)
     if not isinstance(values, jax.core.Tracer) and not ((values > 0) & (values <= 1)).all():
         raise ValueError(f"forget must lie in (0, 1], such as 0.99, but it is {values}.")
     call = check(given._replace(scale=item), nan_policy, axis, ("y",), match=match)

@@ -18,6 +18,7 @@ except ImportError as error:
 from jaxest import estimators
 from jaxest.covariance import Covariance
 from jaxest.fit import Fit
+from jaxest.inputs.combinations import vector
 from jaxest.inputs.containers import read
 from jaxest.inputs.problem import map_fields
 from jaxest.status import Status
@@ -118,7 +119,7 @@ def tune_prior(
             (*value_dims, *layout.terms[:core]),
             np.broadcast_to(value, shape) if value_dims and value.shape != shape else value,
         )
-    return layout.dataset(tuned.fit, cov, contrasts).assign(learned)
+    return layout.dataset(tuned.fit, cov, contrasts, **learned)
 
 
 class _Layout:
@@ -145,6 +146,8 @@ class _Layout:
             raise ValueError(
                 f"X must be a DataArray or have shape (n, p), but it has shape {X.shape}."
             )
+        if own[0] in y.dims:
+            raise ValueError("The columns of X get the dimension 'term', which y has. Rename it.")
         self.X, self.y, self.dim, self.keywords = X, y, dim, keywords
         self.terms = own[0], f"{own[0]}_2"
         self.batch = tuple(name for name in y.dims if name != dim)
@@ -156,7 +159,7 @@ class _Layout:
                 value, lambda field, array: self._data(name, array, value.core_axes[field])
             )
         count = core if isinstance(core, int) else len(core)
-        if not isinstance(value, xr.DataArray):
+        if not isinstance(value, xr.DataArray) or value.ndim == 0:
             if value is None or isinstance(value, str) or callable(value):
                 return value
             item = read(name, value)
@@ -187,13 +190,20 @@ class _Layout:
             **keywords,
         )
 
-    def dataset(self, fit: Fit, cov: bool, contrasts: Contrasts = None) -> xr.Dataset:
+    def dataset(self, fit: Fit, cov: bool, contrasts: Contrasts, **others: Any) -> xr.Dataset:
         names = ["coef", "mse", "rss", "scale", "nobs", "dof", "rank", "cond", "status"]
         names += ["r2" if hasattr(fit, "r2") else "log_evidence"] + ["cov"] * cov
         members, each = {name: getattr(fit, name) for name in names}, fit._each_term()
         members |= {name: getattr(each, name) for name in ("stderr", "t", "pvalue")}
         dims = (*self.batch, *self.terms)
-        variables = {name: (dims[: value.ndim], value) for name, value in members.items()}
+        variables: dict[str, Any] = {
+            name: (dims[: value.ndim], value) for name, value in members.items()
+        }
+        flags = {
+            "flag_values": np.array(list(Status), np.int8),
+            "flag_meanings": " ".join(status.name.lower() for status in Status),
+        }
+        variables |= others | {"status": (self.batch, fit.status, flags)}
         labelled = [a for a in (self.X, self.y) if isinstance(a, xr.DataArray)]
         coords: dict[Hashable, Any] = {
             k: c
@@ -205,15 +215,13 @@ class _Layout:
             coords[self.terms[0]] = list(fit.terms or range(fit.coef.shape[-1]))
         if contrasts:
             coords["contrast"] = list(contrasts)
-            for name, value in fit.contrast(list(contrasts.values()))._asdict().items():
+            p = fit.coef.shape[-1]
+            rows = [vector("contrasts", c, p, fit._matcher()) for c in contrasts.values()]
+            for name, value in fit.contrast(rows)._asdict().items():
                 variables[f"contrast_{name}"] = (*self.batch, "contrast"), value
         if clash := set(variables) & {*coords, *self.batch}:
             variables = {f"{k}_value" if k in clash else k: v for k, v in variables.items()}
         result = xr.Dataset(variables, coords)
-        result["status"].attrs = {
-            "flag_values": np.array(list(Status), np.int8),
-            "flag_meanings": " ".join(status.name.lower() for status in Status),
-        }
         if cov and self.terms[0] in coords:
             result = result.assign_coords({self.terms[1]: result[self.terms[0]].values})
         return result

@@ -1,5 +1,6 @@
 import errno
 import itertools
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -138,3 +139,14 @@ def test_import_loads_no_extra_and_starts_no_device():
         "print(*extras & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_ctrl_c_while_the_command_loads(tmp_path):
+    """A stand-in for JAX raises the signal, and swallows whatever exception that may become."""
+    (tmp_path / "jax.py").write_text(
+        "import signal\ntry: signal.raise_signal(signal.SIGINT)\nexcept BaseException: pass"
+    )
+    stopped = subprocess.run(
+        [sys.executable, "-m", "jaxest", "demo"], cwd=tmp_path, capture_output=True
+    )
+    assert (stopped.returncode, stopped.stderr) == (-signal.SIGINT, b"")

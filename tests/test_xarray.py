@@ -84,3 +84,10 @@ def test_shuffled_coordinates_of_the_batch(cube, rng):
     w, keywords = y.copy(data=rng.uniform(1, 2, y.shape)), {"dim": "time", "nan_policy": "omit"}
     results = (jaxest.xarray.wls(X, y, weights=a, **keywords) for a in (w, w[::-1].T))
     xr.testing.assert_allclose(*results)
+
+
+def test_coordinates_that_are_named_like_results(cube):
+    X, y = cube
+    y = y.fillna(0).assign_coords(status=y.lat * 0, t=1)
+    result = jaxest.xarray.lmmse(X, y, dim="time", noise=y.var(), prior=1)
+    assert "flag_values" in result.status_value.attrs and result.t == 1 and result.t_value.ndim == 3

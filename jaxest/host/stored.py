@@ -49,6 +49,20 @@ class Stored:
             self, axes=tuple(i if i is None else self.axes[i] for i in order)
         )
 
+    def taken(self, index: np.ndarray, axis: int) -> "Stored":
+        """With the entries along an axis in that order. A block is read from its first to last."""
+        own = self.axes[axis]
+        assert own is not None
+
+        def read(window: Window) -> Any:
+            wanted = index[window[own]]
+            span = slice(wanted.min(), wanted.max() + 1)
+            block = np.asarray(self.read((*window[:own], span, *window[own + 1 :])))
+            return block.take(wanted - span.start, own)
+
+        sizes = *self.sizes[:own], len(index), *self.sizes[own + 1 :]
+        return dataclasses.replace(self, read=read, sizes=sizes)
+
     def __getitem__(self, window: Window) -> np.ndarray:
         wanted = dict(zip(self.axes, window, strict=False))
         block = self.read(tuple(wanted.get(axis, slice(None)) for axis in range(len(self.sizes))))

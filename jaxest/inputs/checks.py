@@ -111,9 +111,12 @@ def _with_rows(
         if (value := getattr(given, name)) is not None
     }
     axis = _row_axis(axis, len(items["y"].shape) if "y" in items else None)
-    for name, item in items.items():  # y comes first, since its problems' order is the result's
-        items[name] = match(name, _rows_last(name, item, axis, X.shape), ROWS, before=grouped)
+    items = {name: _rows_last(name, item, axis, X.shape) for name, item in items.items()}
+    if "y" in items:  # first, since its problems' order is the result's
+        items["y"] = match("y", items["y"], ROWS, before=grouped)
     X = match("X", X, ROWS, TERMS, before=grouped, subset="used")
+    for name in sorted(items.keys() - {"y"}):
+        items[name] = match(name, items[name], ROWS, before=grouped)
 
     problem = Problem(X.values, **{k: item.values for k, item in items.items()}, tally=given.tally)
     _check_real("weights", problem.weights)
@@ -243,7 +246,8 @@ def check_covariance(
     def checked(field: str, array: Any) -> Any:
         name, core = f"{role}={kind}({field})", value.core_axes[field]
         roles = {"L": (along, None), "coefs": (None,)}.get(field, (along,) * core)
-        item = match(name, read(name, array), *roles, before=before)
+        item = read(name, array)
+        item = match(name, _symmetric(item) if field == "matrix" else item, *roles, before=before)
         # A masked variance of the noise excludes its row. Any other masked entry is unknown.
         array = item.filled(np.inf if (role, field, core) == ("noise", "var", 1) else np.nan)
         if field == "var":
@@ -267,6 +271,14 @@ def check_covariance(
         return array
 
     return map_fields(value, checked)
+
+
+def _symmetric(matrix: Labelled) -> Labelled:
+    """Labels on one side of it hold for the other too."""
+    known = [a for a in matrix.axes[-2:] if a and a.labels is not None and not a.is_default]
+    if len(known) != 1 or len(matrix.shape) < 2 or matrix.shape[-2] != matrix.shape[-1]:
+        return matrix
+    return matrix._replace(axes=(*matrix.axes[:-2], *known, *known))
 
 
 def _check_combination(problem: Problem, axis: int) -> None:

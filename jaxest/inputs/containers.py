@@ -62,14 +62,12 @@ def read(name: str, value: Any, columns: Collection[Hashable] | None = None) -> 
         return _from_subclass(name, value)
     if isinstance(value, Mapping):
         keys = [key for key in value if columns is None or key in columns] or list(value)
-        items = [read(f"{name}[{key!r}]", value[key]) for key in keys]
-        if not is_a(value, "xarray", "Dataset"):
-            return _stacked(name, items, Axis(keys))
+        return _stacked(name, [read(f"{name}[{key!r}]", value[key]) for key in keys], Axis(keys))
     if isinstance(value, list | tuple):
         return _from_sequence(name, value)
     if is_a(value, "xarray", "DataArray", "Variable"):
         return _from_xarray(name, value)
-    if is_dask(value) and not isinstance(value, Mapping):
+    if is_dask(value):
         return _from_dask(name, value)
     if (frame := Frame.of(value)) is not None:
         return _from_frame(name, frame if columns is None else frame.only(columns))
@@ -215,25 +213,31 @@ def _from_xarray(name: str, value: Any) -> Labelled:
     axes = tuple(Axis(indexes.get(dim), "dimension", dim) for dim in value.dims)
     variable = getattr(value, "variable", value)
     # Reading `data` would load a variable that is still in its file.
-    if value.chunks is None and {"source", "preferred_chunks"} & set(value.encoding):
+    if (
+        value.chunks is None
+        and value.ndim > 1
+        and {"source", "preferred_chunks"} & set(value.encoding)
+    ):
         pieces = value.encoding.get("preferred_chunks", {})
         pieces = [np.max(pieces.get(dim, 1)) for dim in value.dims]
         return _from_storage(name, variable, pieces)._replace(axes=axes)
     item = read(name, variable.data)._replace(axes=axes)
-    if (fills := _fill_values(value)) and item.mask is None:
+    if (fills := fill_values(value)) and item.mask is None:
         return item._replace(mask=np.isin(item.values, fills))
     return item
 
 
-def _fill_values(value: Any) -> list[Any]:
+def fill_values(value: Any) -> list[Any]:
     """Those that an array still declares in its attributes, by the CF conventions."""
     attributes = getattr(value, "attrs", {})
     given = (np.ravel(attributes[k]) for k in ("_FillValue", "missing_value") if k in attributes)
-    return [x for values in given if values.dtype.kind in "iuf" for x in values if x == x]
+    fills = [x for values in given if values.dtype.kind in "iuf" for x in values if x == x]
+    with np.errstate(over="ignore"):  # the entries have been rounded, and the attribute may not be
+        return list(np.array(fills, value.dtype)) if fills and value.dtype.kind == "f" else fills
 
 
 def _from_storage(name: str, value: Any, pieces: Any, can_mask: bool = False) -> Labelled:
-    fills = _fill_values(value)
+    fills = fill_values(value)
     if not value.shape or 0 in value.shape:
         return read(name, np.asanyarray(value[...]))
     pieces = tuple(map(int, pieces or (1,) * len(value.shape)))

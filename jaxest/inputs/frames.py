@@ -50,18 +50,16 @@ class Frame(NamedTuple):
         return Axis(index, "index", index.names if index.nlevels > 1 else index.name, is_default)
 
     def columns(self) -> Axis:
-        """Those that a library has only numbered have no labels."""
         labels, names = self.data.columns, self.names()
         numbers = range(len(names))
-        if names == (list(numbers) if self.in_pandas else [f"column_{j}" for j in numbers]):
-            return Axis(None, "columns")
         if not self.in_pandas:
-            return Axis(labels, "columns")
-        return Axis(labels, "columns", labels.names if labels.nlevels > 1 else labels.name)
+            return Axis(labels, "columns", None, names == [f"column_{j}" for j in numbers])
+        name = labels.names if labels.nlevels > 1 else labels.name
+        return Axis(labels, "columns", name, names == list(numbers))
 
     def only(self, names: Collection[Hashable]) -> "Frame":
         """Without the columns that have other names, and may hold anything."""
-        if self.is_series or self.columns().labels is None:
+        if self.is_series or self.columns().is_default:
             return self
         wanted = np.flatnonzero(positions(self.names(), names) >= 0).tolist()
         if len(wanted) in (0, len(self.data.columns)):
@@ -83,5 +81,8 @@ class Frame(NamedTuple):
 
 
 def _as_array(column: Any) -> np.ndarray:
+    own = column if is_a(column, "pandas", "Series") else column.to_native()
+    if is_a(getattr(own, "type", None), "pyarrow", "DictionaryType"):
+        return np.asarray(own.cast(own.type.value_type))  # or its nulls would become a category
     is_too_wide = str(column.dtype) in ("Int128", "UInt128")  # for NumPy
     return np.array(column.to_list(), object) if is_too_wide else column.to_numpy()

@@ -1,14 +1,16 @@
 """The labels of a long table's groups, and each row's place among them."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxest.inputs.containers import Labelled
+from jaxest.host.arrays import is_dask
+from jaxest.inputs.containers import Labelled, fill_values
 from jaxest.inputs.frames import Frame, is_a
-from jaxest.inputs.labels import Axis, Groups, listed, positions
+from jaxest.inputs.labels import Axis, Groups, are_shuffled, listed, positions
 from jaxest.inputs.matching import ROWS, Matcher
 
 MOST_ROWS = 2_000_000_000  # so that 32 bits can number them
@@ -31,6 +33,8 @@ class Keys(NamedTuple):
             raise ValueError(
                 f"A table takes at most {MOST_ROWS} rows, but X has {rows}. Split it by group."
             )
+        keys = list(groups) if isinstance(groups, Mapping) else None
+        groups = groups if keys is None else [groups[key] for key in keys]
         several = isinstance(groups, list | tuple) and groups and _is_column(groups[0])
         columns, names, masks = [], [], []
         for part in groups if several else [groups]:
@@ -43,7 +47,7 @@ class Keys(NamedTuple):
             masks += [np.ma.getmaskarray(column) for column in own if np.ma.is_masked(column)]
             columns += [np.asarray(a) if isinstance(a, np.ndarray) else a for a in own]
             names += own_names
-        return cls(columns, names, np.any(masks, axis=0) if masks else None)
+        return cls(columns, keys or names, np.any(masks, axis=0) if masks else None)
 
     @property
     def is_traced(self) -> bool:
@@ -69,10 +73,12 @@ class Keys(NamedTuple):
             )
         kept: Any = slice(None) if self.mask is None else ~self.mask
         values, codes = _combined([_factorised(column[kept]) for column in self.columns])
+        labels = Groups(values, tuple(self.names) if len(self.names) > 1 else ())
         if self.mask is not None:
             whole = np.full(len(self.mask), len(values), np.int32)
-            whole[kept], codes = codes, whole
-        return Groups(values), codes
+            whole[kept] = codes
+            return labels, whole
+        return labels, codes
 
     def find(self, known: Groups) -> Any:
         """The index of each label. One that is unknown raises or, if traced or masked, gets −1."""
@@ -80,12 +86,17 @@ class Keys(NamedTuple):
             (column,), values = self.columns, jnp.asarray(known.values)
             index = jnp.searchsorted(values, column).clip(max=len(values) - 1)
             return jnp.where(values[index] == column, index, -1)
+        if are_shuffled(self.names, known.columns):
+            by_name = dict(zip(self.names, self.columns, strict=True))
+            return Keys([by_name[k] for k in known.columns], [*known.columns], self.mask).find(
+                known
+            )
         seen, codes = self.encode(None)
-        index = positions(seen.values, known.values)
-        if (index < 0).any():
-            unknown = listed(seen.values[index < 0])
+        places = positions(seen.values, known.values)
+        if (places < 0).any():
+            unknown = listed(seen.values[places < 0])
             raise ValueError(f"groups holds {unknown}, which is not among fit.groups.")
-        return np.append(index, -1)[codes]
+        return np.append(places, -1)[codes]
 
     def _numbered(self, count: int, where: Any) -> Any:
         column = self.columns[0]
@@ -134,7 +145,9 @@ def _columns(part: Any) -> tuple[list[Any], list[Any], Axis | None]:
             [name] * len(part[0]),
             axis,
         )
-    array = _as_column(part)
+    array, fills = part.data if is_a(part, "xarray", "DataArray") else part, fill_values(part)
+    array = _as_column(array.compute() if is_dask(array) else array)
+    array = np.ma.array(array, mask=np.isin(array, fills)) if fills else array
     columns = list(array.T) if array.ndim == 2 and len(array) > array.shape[1] else [array]
     return columns, [name] * len(columns), axis
 

@@ -19,7 +19,7 @@ class Axis(NamedTuple):
     labels: Any  # a pandas index or another sequence, or None
     kind: Literal["index", "columns", "dimension", "keys"] = "keys"
     name: Any = None  # a list, if the labels are tuples
-    is_default: bool = False  # pandas has only numbered the rows
+    is_default: bool = False  # the library has only numbered the entries
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,12 +27,15 @@ class Groups:
     """A table's sorted labels, hashable so that they can ride in a pytree's structure."""
 
     values: np.ndarray
+    columns: tuple[Any, ...] = ()  # their names, if the labels came from several
 
     def __hash__(self) -> int:
         return hash(len(self.values))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Groups) and np.array_equal(self.values, other.values)
+        if not isinstance(other, Groups) or self.columns != other.columns:
+            return False
+        return np.array_equal(self.values, other.values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +119,12 @@ def positions(wanted: Any, among: Any) -> np.ndarray:
     """The place of each wanted label, or −1."""
     place = {key: i for i, key in enumerate(_keys(among))}
     return np.fromiter((place.get(key, -1) for key in _keys(wanted)), np.intp, len(wanted))
+
+
+def are_shuffled(a: Any, b: Any) -> bool:
+    """Whether two lists of the names of columns or levels have the same ones in another order."""
+    are_lists = isinstance(a, list | tuple) and isinstance(b, list | tuple)
+    return are_lists and list(a) != list(b) and len(set(a)) == len(a) and set(a) == set(b)
 
 
 def repeats(labels: Any) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxest.host.stored import Stored
 from jaxest.inputs.containers import Labelled
-from jaxest.inputs.labels import Axis, Groups, Names, listed, positions, repeats, same
+from jaxest.inputs.labels import Axis, Groups, Names, are_shuffled, listed, positions, repeats, same
 
 ROWS, TERMS = "rows", "columns"
 Role = str | int | None  # None is an axis that nothing else shares
@@ -25,6 +25,7 @@ class Matcher:
         self.references: dict[Role, tuple[str, Axis]] = {}
         self.dimensions: dict[Hashable, tuple[str, Role]] = {}
         self.groups: Groups | None = None
+        self.sources = "X", "y", "groups", "other", owner
         if known is not None:
             if known.terms is not None:
                 self.references[TERMS] = owner, Axis(known.terms)
@@ -39,9 +40,12 @@ class Matcher:
     def names(self) -> Names:
         if not self.references:
             return Names()
-        terms = None if (axis := self.axis(TERMS)) is None or axis.is_default else axis.labels
+        source, axis = self.references.get(TERMS, ("", Axis(None)))
+        terms = None if source not in self.sources or axis.is_default else axis.labels
         first = min((role for role in self.references if isinstance(role, int)), default=0)
-        problems = tuple(map(self.axis, range(first, 0)))
+        # Where the problems themselves have no labels, another argument's would be a guess.
+        found = (self.references.get(role, ("", None)) for role in range(first, 0))
+        problems = tuple(axis if source in self.sources else None for source, axis in found)
         return Names(None if terms is None else tuple(terms), self.groups, problems)
 
     def __call__(
@@ -58,7 +62,7 @@ class Matcher:
             if axis is not None and role is not None:
                 self._check_dimension(name, axis, role)
                 if (index := self._index(name, axis, role, subset)) is not None:
-                    item = _taken(name, item, index, i)
+                    item = _taken(item, index, i)
         return item
 
     def _check_dimension(self, name: str, axis: Axis, role: Role) -> None:
@@ -68,7 +72,7 @@ class Matcher:
         if first != role:
             raise ValueError(
                 f"The dimension {axis.name!r} is {_place(first)} of {other}, but {_place(role)} of "
-                f"{name}. Transpose them, or call jaxest.xarray, which matches dimensions by name."
+                f"{name}. Call jaxest.xarray, which matches dimensions by name."
             )
 
     def _index(self, name: str, axis: Axis, role: Role, subset: str) -> np.ndarray | None:
@@ -84,6 +88,11 @@ class Matcher:
                 self.references[role] = name, axis
             return None
         wanted, given = reference.labels, axis.labels
+        if are_shuffled(reference.name, axis.name):
+            raise ValueError(
+                f"{other} is labelled by {list(reference.name)}, but {name} by {list(axis.name)}. "
+                "Put those in one order."
+            )
         if given is None or _only_numbered(axis, reference, role) or same(wanted, given):
             return None
         if role == ROWS:
@@ -96,11 +105,8 @@ class Matcher:
                 f"{listed(given)}. Put them in one order, such as with .loc or .sel, or pass "
                 f"{name}.to_numpy() to match them by position."
             )
-        is_single = any(a.kind == "columns" and len(a.labels) == 1 for a in (axis, reference))
-        if is_single and role != TERMS:  # a lone column's name says what it holds
-            if len(given) > 1:
-                self.references[role] = name, axis
-            return None
+        if name in ("weights", "where") and axis.kind == "columns" and len(given) == 1:
+            return None  # a lone column's name says what it holds
 
         index, unknown = positions(wanted, given), positions(given, wanted) < 0
         what = "columns" if role == TERMS else "problems"
@@ -118,24 +124,25 @@ class Matcher:
 
 
 def _only_numbered(axis: Axis, other: Axis, role: Role) -> bool:
-    """pandas' own numbers count beside another index of rows, or the same numbers shuffled."""
-    if not axis.is_default or other.labels is None or other.is_default:
+    """A library's own numbers count between indexes of rows, or beside the same ones shuffled."""
+    if not axis.is_default or other.labels is None:
         return False
-    if other.kind == "dimension" or (role == ROWS and other.kind == "index"):
-        return other.kind == "dimension"
-    return len(other.labels) != len(axis.labels) or bool(
-        (positions(other.labels, axis.labels) < 0).any()
-    )
+    if other.is_default or other.kind == "dimension":
+        return True
+    if role == ROWS and axis.kind == other.kind == "index":
+        return False
+    as_long = len(other.labels) == len(axis.labels)
+    return not (as_long and (positions(other.labels, axis.labels) >= 0).all())
 
 
 def _place(role: Role) -> str:
     return f"the {role}" if isinstance(role, str) else f"batch axis {role}"
 
 
-def _taken(name: str, item: Labelled, index: np.ndarray, axis: int) -> Labelled:
+def _taken(item: Labelled, index: np.ndarray, axis: int) -> Labelled:
     def take(array: Any) -> Any:
-        if isinstance(array, Stored) and array.ndim > 1:
-            raise ValueError(f"{name} is in a file, with its labels in another order. Reorder it.")
+        if isinstance(array, Stored) and (index >= 0).all():
+            return array.taken(index, axis)
         array = np.asarray(array) if isinstance(array, Stored) else array
         taken = array[(slice(None),) * axis + (index,)]
         present = (index >= 0).reshape(-1, *[1] * (array.ndim - axis - 1))

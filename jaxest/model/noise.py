@@ -20,7 +20,7 @@ from jaxest.core.arrays import (
     total,
 )
 from jaxest.core.batches import if_any
-from jaxest.core.compress import compress
+from jaxest.core.compress import compress, whitened
 from jaxest.core.product import matmul
 from jaxest.core.roots import Whitening, whitening, whitening_beside_identity, whitening_of_factor
 from jaxest.core.types import Rows, used
@@ -61,14 +61,11 @@ def by_variances(rows: Rows, var: Array) -> Whitened:
 
 def by_weights(rows: Rows) -> tuple[Whitened, Array]:
     """With the weights multiplied into the rows, and their roots."""
-    xp, rows = namespace(rows.X), rows.masked()
-    w = rows.weight()
-    assert w is not None
-    status = variance_status(w, w >= 0).max(-1)
-    status = status if rows.status is None else xp.maximum(status, rows.status)
-    positive, logdet = (w > 0) & xp.isfinite(w), -rows.log_weights().sum(-1)
-    root = xp.where(positive, xp.sqrt(xp.where(positive, w, 1)), 0)[..., None]
-    return _transformed(rows._replace(mask=w != 0), lambda a: (root * a, logdet), status), root
+    rows, logdet = rows.masked(), -rows.log_weights().sum(-1)
+    _, root, status = whitened(namespace(rows.X).ones(1, rows.dtype)[None], rows)
+    assert root is not None
+    column, rows = root[..., None], rows._replace(mask=root != 0)
+    return _transformed(rows, lambda a: (column * a, logdet), status.max(-1)), column
 
 
 def with_weights(rows: Rows, noise: Any) -> Whitened:
@@ -76,7 +73,7 @@ def with_weights(rows: Rows, noise: Any) -> Whitened:
     xp, (rows, _, logdet, _) = namespace(rows.X), by_weights(rows)[0]
     assert rows.mask is not None and rows.status is not None
 
-    def whitened(mask: Array | None) -> Whitened:
+    def at_rows(mask: Array | None) -> Whitened:
         own = noise._whiten(rows._replace(mask=mask), False)
         status = xp.maximum(own.rows.status, rows.status)
         return own._replace(
@@ -85,7 +82,7 @@ def with_weights(rows: Rows, noise: Any) -> Whitened:
 
     # Each pattern of gaps has a factorisation of its own, which weights alone do not need.
     return if_any(
-        ~rows.mask, lambda _: whitened(rows.mask), lambda _: whitened(None), (rows, noise, logdet)
+        ~rows.mask, lambda _: at_rows(rows.mask), lambda _: at_rows(None), (rows, noise, logdet)
     )
 
 
@@ -172,11 +169,11 @@ def _apply(rows: Rows, columns: Array, transform: Transform) -> tuple[Array, Arr
     xp, real = namespace(rows.X), np.finfo(rows.dtype).dtype
     columns = used(None if rows.mask is None else rows.mask[..., None], columns)
     columns = xp.asarray(columns, rows.dtype)
-    whitened, logdet = transform(columns if xp is np else constant(columns))
+    result, logdet = transform(columns if xp is np else constant(columns))
     if xp is not np:  # NaN stays out of the derivative, where it would reach that of shared noise
         clean, logdet = transform(finite(columns))
-        whitened = constant(whitened) + tangent_only(clean)
-    return xp.asarray(whitened, rows.dtype), logdet.astype(real)
+        result = constant(result) + tangent_only(clean)
+    return xp.asarray(result, rows.dtype), logdet.astype(real)
 
 
 def _transformed(rows: Rows, transform: Transform, status: Array) -> Whitened:

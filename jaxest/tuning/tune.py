@@ -187,7 +187,7 @@ def _check_family(prior: Any, init: Any, pooled: bool, batch: tuple[int, ...], s
 
 def _varying_first(varying: Any, p: int, terms: Any) -> tuple[tuple[int, ...], int]:
     chosen = np.arange(p) if varying is None else np.atleast_1d(varying)
-    if chosen.dtype == bool:
+    if chosen.dtype == bool or isinstance(varying, dict):
         chosen = Matcher(Names(terms), (), "X")("varying", read("varying", varying), TERMS).values
     elif chosen.dtype.kind in "OUT" and (chosen := positions(chosen, terms or ())).min() < 0:
         known = f"those of X are {listed(terms)}" if terms else "X has no names"

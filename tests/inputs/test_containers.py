@@ -192,3 +192,28 @@ def test_a_lazily_opened_file_streams(rng, tmp_path, monkeypatch):
             tracemalloc.stop()
             assert_close(coef, expected)
             assert peak < cube.nbytes / 3
+
+
+def test_nulls_of_an_arrow_dictionary():
+    column = pa.table(pd.DataFrame({"g": pd.Categorical([1, 1, 2, 2, None])}))["g"]
+    assert jaxest.lse(line(x), column, nan_policy="omit").nobs == 4
+    with pytest.raises(ValueError, match="missing labels"):
+        jaxest.lse(line(x), other, groups=column)
+
+
+def test_fill_values_in_labels_and_in_single_precision():
+    labels = np.array([1, 1, -99, 2, 2])
+    filled = xr.DataArray(labels, attrs={"_FillValue": -99})
+    for groups in filled, dask.array.ma.masked_equal(dask.array.from_array(labels), -99):
+        assert jaxest.lse(line(x), other, groups=groups).groups.tolist() == [1, 2]
+    y = xr.DataArray(np.float32([1, 3, 1e20, 5, 4]), attrs={"missing_value": 1e20})
+    assert jaxest.lse(line(x), y).nobs == 4
+
+
+def test_a_file_whose_problems_are_in_another_order(rng, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "BLOCK_BYTES", 100)
+    w = xr.DataArray(rng.uniform(1, 2, (9, 5)), {"site": range(9)}, ("site", "t"), "w")
+    w[rng.permutation(9)].to_netcdf(tmp_path / "w.nc")
+    with xr.open_dataarray(tmp_path / "w.nc") as lazy:
+        fit = jaxest.wls(line(x), np.log(w), weights=lazy)
+    assert_close(fit.coef, jaxest.wls(line(x), np.log(w), weights=w).coef)

@@ -117,7 +117,9 @@ def test_shuffled_labels(container, argument):
         array = xr.DataArray(values, {"new": LABELS[None], "term": LABELS["term"]})
     for axis in labelled & ({-1} if len(dims) == 1 else {0, 1}):
         assert_close(call(convert(array)), expected)
-        shuffled = convert(array.roll({array.dims[axis]: 1}, roll_coords=True))
+        # The names of a matrix's columns hold for its rows too, unless those have their own.
+        moved = array.dims if len(set(dims)) == 1 and 0 not in labelled else [array.dims[axis]]
+        shuffled = convert(array.roll(dict.fromkeys(moved, 1), roll_coords=True))
         renamed = convert(
             array.assign_coords({array.dims[axis]: np.arange(array.shape[axis]).astype(str)})
         )
@@ -289,3 +291,40 @@ def test_names_and_traces():
 
     last = jax.lax.scan(step, summary(), (jnp.asarray(X[:, None]), jnp.asarray(Y.T[..., None])))[0]
     assert_close(last.lse().contrast("rooms").estimate, first.coef[:, 2], 1e-5)
+
+
+def test_the_same_numbers_shuffled_are_labels():
+    expected, numbered = np.linalg.lstsq(X, Y.T)[0].T, pd.DataFrame(Y.T)
+    with pytest.raises(ValueError, match="on their rows"):
+        jaxest.lse(pd.DataFrame(X)[::-1], pd.DataFrame(Y))
+    updated = jaxest.summarize(X, numbered, axis=0).update(X, numbered.iloc[:, ::-1])
+    assert_close(updated.lse().coef, expected)
+    assert_close(jaxest.lse(X, numbered, axis=0, scale=pd.Series(VAR)[::-1]).scale, VAR)
+    assert_close(jaxest.lse(pd.DataFrame(X)[[2, 0, 1]], Y).predict(pd.DataFrame(X)), expected @ X.T)
+
+
+def test_one_named_response_does_not_stand_for_all():
+    with pytest.raises(ValueError, match="lacks the problems 'g2', 'g3', 'g1'"):
+        jaxest.summarize(X, FRAME_Y.T, axis=0).update(X, FRAME_Y.T[["g0"]])
+
+
+def test_the_columns_of_groups_match_by_name():
+    trips = pd.DataFrame({"start": list("aabb"), "end": list("abab"), "y": [1.0, 2, 3, 4]})
+    ones, swapped = np.ones((4, 1)), ["end", "start"]
+    own = jaxest.lse(ones, trips["y"], groups=dict(trips[["start", "end"]]))
+    assert_close(own.predict(ones, groups=trips[swapped]), trips["y"])
+    with pytest.raises(ValueError, match="Put those in one order"):
+        scale = trips.groupby(swapped)["y"].mean()
+        jaxest.lse(ones, trips["y"], groups=trips[["start", "end"]], scale=scale)
+
+
+def test_a_matrix_with_names_on_one_side():
+    shuffled = pl.from_pandas(as_xarray(P, PAIR).to_pandas().iloc[::-1, ::-1])
+    assert_close(posterior(prior=Dense(shuffled)), posterior(prior=Dense(P)))
+
+
+def test_names_of_terms_in_other_holders():
+    assert_close(fit().f_test(FRAME_X.columns[1:]).statistic, fit().f_test(np.eye(3)[1:]).statistic)
+    levels = FRAME_X.set_axis(pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", 1)]), axis=1)
+    assert_close(jaxest.lse(levels, Y).contrast(("a", 2)).estimate, fit().coef[:, 1])
+    assert jaxest.lse(FRAME_X.to_xarray(), Y).terms == fit().terms

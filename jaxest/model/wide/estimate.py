@@ -100,9 +100,9 @@ def _by_roots(problem: Wide, y: Array) -> Members:
 def _after_prior(problem: Wide, rows: Array) -> tuple[Array, Array]:
     """rows @ P at unit noise, and the prior's status."""
     product, status = problem.prior._after(rows)
-    return product if problem.variance is None else product / trailing(
-        problem.variance, rows
-    ), status
+    if problem.variance is not None:
+        product = product / trailing(problem.variance, rows)
+    return product, status
 
 
 def _marginal(problem: Wide) -> tuple[Array, Array]:
@@ -131,9 +131,9 @@ def _may_underflow(problem: Wide, y: Array) -> Array:
     found = (size > 0) & (size < small)
     if problem.variance is not None:
         found = found | (problem.variance < small)
-    return (
-        found | (problem.prior.var > 1 / small) if isinstance(problem.prior, Isotropic) else found
-    )
+    if isinstance(problem.prior, Isotropic):
+        found = found | (problem.prior.var > 1 / small)
+    return found
 
 
 def _by_cholesky(problem: Wide, y: Array, sizes: Array, F: Array, inverse: Array) -> Members:

@@ -61,7 +61,8 @@ def leave_one_out(
     if (table := grouping.table_of(call)) is not None:
         result = table.run(left_out.of_table, problem, options, estimate)
     else:
-        work = n * (2 * p + 12 + 3 * n * square)
+        one_design = problem.X.ndim == 2 and problem.weights is problem.where is None
+        work = n * (12 + 3 * n * square + (0 if one_design else 2 * p))
         result = run_problem(left_out.of_batch, problem, options, estimate, work=work)
     xp, ndim = jnp if is_jax(result) else np, result.leverage.ndim
     rows = (xp.moveaxis(a, -1, max(options.axis, -ndim)) for a in result[:-1])

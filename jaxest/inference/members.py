@@ -91,12 +91,14 @@ def standard_errors(fit: Estimate, rows: Array | None = None) -> Array:
     return _mark(fit, rows, level * fit.errors.sd(rows), known)
 
 
+def unmarked_variances(errors: Uncertainty, rows: Array | None, level: Array | float) -> Array:
+    value, tangent = (level * errors.sizes(rows)) ** 2, errors.cov_tangent(rows, diagonal=True)
+    return value if tangent is None else value + level * (level * tangent)
+
+
 def variances(fit: Estimate, rows: Array | None = None) -> Array:
     level, rows, known = _level_at(fit, rows)
-    value = (level * fit.errors.sizes(rows)) ** 2
-    if (tangent := fit.errors.cov_tangent(rows, diagonal=True)) is not None:
-        value = value + level * (level * tangent)
-    return _mark(fit, rows, value, known)
+    return _mark(fit, rows, unmarked_variances(fit.errors, rows, level), known)
 
 
 def mean_squared_error(fit: Estimate) -> Array:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -20,6 +21,7 @@ from jaxest.core.primitive import equally_varying
 from jaxest.core.product import matmul, matvec
 from jaxest.core.segments import Segments, Tiling
 from jaxest.core.sums import length
+from jaxest.core.types import used, weighted
 from jaxest.covariance import is_correlated
 from jaxest.inference import members
 from jaxest.inference.estimate import Estimate
@@ -54,10 +56,11 @@ class LeaveOneOut(NamedTuple):
 class Own(NamedTuple):
     """What each row adds to the others: a row of unit noise, which is `size` times its own."""
 
-    rows: Array  # (..., n, p + 1): [X y]
+    X: Array
+    y: Array
     size: Array  # (..., n), and 0 where it is excluded
-    whitened: Array  # [X y]
-    directions: Array | None  # under correlated noise, `rows` is directionsᴴ @ whitened
+    whitened: tuple[Array, Array]  # X and y
+    directions: Array | None  # under correlated noise, X is directionsᴴ @ the whitened X
 
 
 class Seen(NamedTuple):
@@ -93,8 +96,12 @@ def of_table(
         whole = groups.compressed(rows, codes, segments, tiling, options)
         return run_problem(estimate, groups.with_arguments(whole, problem), options, estimate_scale)  # type: ignore[no-any-return]
 
-    def seen(fit: Estimate, rows: Array) -> Seen:
-        return members.by_group(fit, rows, codes.clip(max=count - 1), _seen)  # type: ignore[no-any-return]
+    def in_group(fit: Estimate, rows: Array) -> Seen:
+        return Seen._make(xp.broadcast_arrays(*_seen(fit, rows[..., :-1], rows[..., -1])))
+
+    def seen(fit: Estimate, X: Array, y: Array) -> Seen:
+        rows = joined([X, y[..., None]], -1)
+        return members.by_group(fit, rows, codes.clip(max=count - 1), in_group)  # type: ignore[no-any-return]
 
     def first(rows: Array) -> Array:
         in_order, starts = rows[..., segments.order], xp.cumsum(segments.sizes) - segments.sizes
@@ -108,27 +115,26 @@ def of_table(
 
 def _own(problem: Problem, options: Options) -> Own:
     xp, rows, n = namespace(problem.X), whitened_rows(problem, options).rows, problem.X.shape[-2]
-    A, root, _ = whitened(joined([rows.X, rows.y.astype(rows.dtype)[..., None]], -1), rows)
+    X, root, _ = whitened(rows.X, rows)
+    y = weighted(root, finite(used(root, rows.y.astype(rows.dtype, copy=False))))
     if not is_correlated(problem.noise):
-        return Own(A, xp.ones(n, A.real.dtype) if root is None else root, A, None)
-    identity = xp.eye(n, dtype=options.dtype)[(None,) * (A.ndim - 2)]
+        return Own(X, y, xp.ones(n, X.real.dtype) if root is None else root, (X, y), None)
+    identity = xp.eye(n, dtype=options.dtype)[(None,) * (X.ndim - 2)]
     units = problem._replace(X=identity, y=None, where=rows.mask)
     W = finite(whitened_rows(units, options._replace(omit_nan=False)).rows.X)
     size = length(W.mT)
-    directions = W / xp.where(size > 0, size, 1)[..., None, :]
-    return Own(matmul(hermitian(directions), A), size, A, directions)
+    U = W / xp.where(size > 0, size, 1)[..., None, :]
+    return Own(matmul(hermitian(U), X), matvec(hermitian(U), y), size, (X, y), U)
 
 
-def _seen(fit: Estimate, rows: Array) -> Seen:
-    xp, X, (level, known) = namespace(rows), rows[..., :-1], members.noise_level(fit)
-    residual = rows[..., -1] - matvec(X, finite(fit.coef))
-    variance = members.variances(fit._replace(scale=None, variance=None), X)
+def _seen(fit: Estimate, X: Array, y: Array) -> Seen:
+    xp, (level, known) = namespace(X), members.noise_level(fit)
     rss_root = fit.residual_norm if fit.scale_is_estimated else level
     live = or_nan(xp.ones_like(level), has_estimate(fit.status))
     shared = or_nan(level, known), finite(rss_root), fit.dof, live
-    return Seen(
-        residual, variance, *(xp.broadcast_to(a[..., None], residual.shape) for a in shared)
-    )
+    variance = members.unmarked_variances(fit.uncertainty, X, 1.0)
+    variance = xp.where(fit.uncertainty.undetermined(X), np.inf, variance)
+    return Seen(y - matvec(X, finite(fit.coef)), variance, *(a[..., None] for a in shared))
 
 
 def _slack(fit: Estimate, seen: Seen, own: Own, mean: Array | None) -> tuple[Array, Array, Array]:
@@ -138,7 +144,7 @@ def _slack(fit: Estimate, seen: Seen, own: Own, mean: Array | None) -> tuple[Arr
         slack = 1 - finite(seen.variance)
         return slack, seen.residual, slack < eps**0.25
     # With more columns than rows, every row may have a leverage near 1.
-    (N, W), X, y = fit.uncertainty.complement(), own.whitened[..., :-1], own.whitened[..., -1]
+    (N, W), (X, y) = fit.uncertainty.complement(), own.whitened
     misfit = matvec(N, y if mean is None else y - matvec(X, finite(mean)))
     N, W = (a if own.directions is None else matmul(a, own.directions) for a in (N, W))
     slack = abs2(N).sum(-2)
@@ -149,15 +155,15 @@ def _left_out(
     problem: Problem,
     options: Options,
     fit: Callable[[Problem], Estimate],
-    seen_by: Callable[[Estimate, Array], Seen],
+    seen_by: Callable[[Estimate, Array, Array], Seen],
     first: Callable[[Array], Array],
 ) -> LeaveOneOut:
     """`first` keeps the first of the marked rows in each problem."""
     xp, whole, own = namespace(problem.X), fit(problem), _own(problem, options)
-    seen, (n, p) = seen_by(whole, own.rows), problem.X.shape[-2:]
+    seen, (n, p) = seen_by(whole, own.X, own.y), problem.X.shape[-2:]
     live, in_use = seen.live == 1, (seen.live == 1) & (own.size > 0)
     slack, residual, doubtful = _slack(whole, seen, own, problem.prior_mean)
-    slack = xp.where(doubtful | ~in_use, 1, slack)
+    slack = xp.where(doubtful | (own.size == 0), 1, slack)
     level, known = finite(seen.level), ~xp.isnan(seen.level)
     if whole.scale_is_estimated:
         rest = 1 - abs2(residual / xp.where(seen.rss_root > 0, seen.rss_root, 1)) / slack
@@ -169,12 +175,18 @@ def _left_out(
         waiting, *results = state
         row = first(waiting)
         kept = ~row if problem.where is None else problem.where & ~row
-        new = seen_by(fit(problem._replace(where=kept)), own.rows)
+        new = seen_by(fit(problem._replace(where=kept)), own.X, own.y)
         slack = xp.where(xp.isfinite(new.variance), 1 / (1 + finite(new.variance)), 0)
         values = slack, new.residual, finite(new.level), ~xp.isnan(new.level)
         return [waiting & ~row, *map(functools.partial(xp.where, row), values, results)]
 
-    state = list(xp.broadcast_arrays(doubtful & in_use, slack, residual / slack, level, known))
+    state = [
+        xp.broadcast_to(doubtful & in_use, residual.shape),
+        slack,
+        residual / slack,
+        level,
+        known,
+    ]
     if xp is np:
         while state[0].any():
             state = without_a_row(state)
@@ -185,13 +197,12 @@ def _left_out(
             return if_any(state[0], without_a_row, lambda same: same, state), None
 
         few = own.directions is None and not isinstance(whole.uncertainty, Wide)
-        state = lax.scan(
-            step, equally_varying(state), length=min(n, p + 2 + p // 16) if few else n
-        )[0]
+        start = equally_varying(jnp.broadcast_arrays(*state))
+        state = lax.scan(step, start, length=min(n, p + 2 + p // 16) if few else n)[0]
     _, slack, residual, level, known = state
 
-    predicted, size = in_use & (slack > 0), xp.where(in_use, own.size, 1)
-    variance = or_nan((level / size) ** 2 / xp.where(predicted, slack, 1), in_use & known)
+    predicted, size = in_use & (slack > 0), xp.where(own.size > 0, own.size, 1)
+    variance = or_nan((level / size) ** 2 / xp.where(slack > 0, slack, 1), in_use & known)
     return LeaveOneOut(
         or_nan(xp.where(slack > 0.5, finite(seen.variance), 1 - slack), live),
         or_nan(residual / size, predicted),

@@ -69,13 +69,15 @@ def divide(B: Array, R: Array) -> Array:
 
     def in_numpy(B: np.ndarray, R: np.ndarray) -> np.ndarray:
         # SciPy's solver has a pool of threads of its own, and it and NumPy's stall each other.
-        if (half := len(R) // 2) > SUBSTITUTED // 2:
-            first = in_numpy(B[:, :half], R[:half, :half])
-            rest = in_numpy(B[:, half:] - first @ R[:half, half:], R[half:, half:])
-            return np.hstack([first, rest])
-        if not (R.diagonal().all() and np.isfinite(R).all()):
-            return np.full_like(B, np.nan)
-        return np.linalg.solve(R.T[::-1, ::-1], B.T[::-1])[::-1].T  # an upper matrix has no pivots
+        Z = np.array(B.T, order="C")
+        for start in range(0, len(R), SUBSTITUTED):
+            own = slice(start, start + SUBSTITUTED)
+            if start:
+                Z[own] -= R[:start, own].T @ Z[:start]
+            for j in range(len(R))[own]:
+                Z[j] -= R[start:j, j] @ Z[start:j]
+                Z[j] /= R[j, j].real
+        return Z.T
 
     def in_jax(B: Array, R: Array) -> Array:
         """Transposed, B is in the column order that the libraries want, and is not copied."""

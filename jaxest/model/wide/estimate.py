@@ -65,14 +65,14 @@ def solve(
     # Backwards, a branch that is not taken would still write all that it keeps.
     by_roots = _by_roots if xp is np else jax.checkpoint(_by_roots)
     members = if_any(
-        ~holds | _may_underflow(error, y),
+        ~holds | _may_leave_range(error, y),
         lambda given: by_roots(*given),
         lambda given: _by_cholesky(*given, *factors),
         (error, y),
     )
 
     coef = members["shift"] if mean is None else finite(mean) + members["shift"]
-    faults = flag(~valid | ~all_finite(coef, -1), Status.NONFINITE)
+    faults = flag(~valid, Status.NONFINITE)
     status = xp.maximum(xp.maximum(status, members["status"]), faults)
     status = xp.maximum(status, flag((nobs == 0) & (members["flat"] > 0), Status.NO_DATA))
     size = xp.sqrt(members["rss"]) + matvec(length(X.mT)[..., None, :], abs(coef))[..., 0]
@@ -90,7 +90,8 @@ def _by_roots(problem: Wide, y: Array) -> Members:
     X, xp = problem.X, namespace(y)
     root, status = relative_root(problem.prior, problem.variance, X)
     members = Split.of(finite(X), root).solve(y)
-    status = xp.maximum(status, flag(~all_finite(X, (-2, -1)), Status.NONFINITE))
+    valid = all_finite(X, (-2, -1)) & all_finite(members["shift"], -1)
+    status = xp.maximum(status, flag(~valid, Status.NONFINITE))
     return members | {
         "status": xp.maximum(members["status"], status),
         "flat": xp.broadcast_to(root.flat.sum(-1, dtype=np.int32), members["rank"].shape),
@@ -125,10 +126,10 @@ def _factorised(problem: Wide) -> tuple[tuple[Array, ...], Array]:
     return (sizes, F, inverse), holds
 
 
-def _may_underflow(problem: Wide, y: Array) -> Array:
-    """Without roots, products of small numbers are formed before large ones multiply them."""
+def _may_leave_range(problem: Wide, y: Array) -> Array:
+    """Without roots, products of small or large numbers are formed before the others join."""
     small, size = np.finfo(y.dtype).tiny ** 0.25, abs(y).max(-1)
-    found = (size > 0) & (size < small)
+    found = (size > 0) & (size < small) | (size > 1 / small)
     if problem.variance is not None:
         found = found | (problem.variance < small)
     if isinstance(problem.prior, Isotropic):

@@ -5,6 +5,7 @@ which is several times as fast as JAX here.
 """
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,8 +15,11 @@ from jax import Array
 from jax.scipy import special
 
 from jaxest.core.primitive import library_settings
+from jaxest.core.route import cores
 from jaxest.core.x64 import in_double
 from jaxest.host.arrays import is_jax
+
+WORTH_THREADS = 10_000  # values
 
 
 def pvalue(root: Any, count: Any, dof: Any) -> Any:
@@ -26,12 +30,26 @@ def pvalue(root: Any, count: Any, dof: Any) -> Any:
 
     wide = root.astype(float)
     if isinstance(count, int) and count == 1:
-        tail = 2 * (scipy.special.ndtr(-wide) if dof is None else scipy.special.stdtr(dof, -wide))
+        tail = 2 * (
+            scipy.special.ndtr(-wide)
+            if dof is None
+            else _in_threads(scipy.special.stdtr, dof, -wide)
+        )
     elif dof is None:
         tail = scipy.special.chdtrc(count, count * wide**2)
     else:
-        tail = scipy.special.fdtrc(count, dof, wide**2)
+        tail = _in_threads(scipy.special.fdtrc, count, dof, wide**2)
     return tail.astype(root.dtype)
+
+
+def _in_threads(function: Any, *arguments: Any) -> Any:
+    """A tail takes longer than a small fit, and SciPy computes it on one core."""
+    if not isinstance(last := arguments[-1], np.ndarray) or last.size < WORTH_THREADS:
+        return function(*arguments)
+    arrays = np.broadcast_arrays(*arguments)
+    with ThreadPoolExecutor(cores()) as pool:
+        parts = pool.map(function, *(np.array_split(a.ravel(), cores()) for a in arrays))
+        return np.concatenate(list(parts)).reshape(arrays[0].shape)
 
 
 def critical_value(level: float, dof: Any, like: Any) -> Any:

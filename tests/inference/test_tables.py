@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import scipy.stats
 import statsmodels.api as sm
 import xarray as xr
 from statsmodels.stats.multitest import multipletests
@@ -175,3 +176,11 @@ def test_min_nobs(rng):
             assert fit.status.tolist() == [Status.NO_DATA, 0, 0] and fit.nobs.tolist() == [3, 4, 6]
             assert np.isnan(fit.coef[0]).all() and np.isnan(fit.stderr).sum() == 2
         assert np.isnan(fits[1].log_evidence).tolist() == [True, False, False]
+
+
+def test_p_values_of_a_large_batch(rng):
+    y, where = normal(rng, 3, 4001, 9), rng.random((3, 4001, 9)) < np.r_[[1] * 4, [0.5] * 5]
+    fit = jaxest.lse(line(np.arange(9.0)), y, where=where)
+    test = fit.contrast([0, 1])
+    assert_close(test.pvalue, 2 * scipy.stats.t.sf(abs(test.t), where.sum(-1) - 2))
+    assert_close(fit.f_test([0, 1]).pvalue, test.pvalue)

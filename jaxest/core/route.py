@@ -14,6 +14,7 @@ class Route(NamedTuple):
     chunk_bytes: int  # of temporaries, for the problems that plain JAX works on together
     double_sums: bool = False  # the portable route sums single precision in double
     has_mosaic: bool = False
+    only_reflections: bool = False  # the portable route tries no Gram matrix first
 
     def kernels(self, module: str, xp: Any) -> Any:
         """That module of `core.cpu` or `core.gpu`, if any. They load Numba and Pallas, slowly."""
@@ -41,6 +42,7 @@ HOST = CPU  # for NumPy arrays
 PORTABLE = Route(on_cpu=False, chunk_bytes=2 << 30)
 CUDA = PORTABLE._replace(double_sums=True)  # every NVIDIA card has double precision
 MOSAIC = CUDA._replace(has_mosaic=True)
+REDOING = CUDA._replace(only_reflections=True)  # rarely run, so it should compile quickly
 MOSAIC_CARDS = ("9.0", "10.0")  # compute capabilities. For others, its compiler can abort.
 
 

@@ -243,7 +243,7 @@ def test_separate_dependences_among_columns_of_any_size(rng, dtype, size):
 @pytest.mark.parametrize("form", ["narrow", "wide"], indirect=True)
 def test_posteriors_against_qr_of_the_stacked_rows(rng, form, dtype, n, kept):
     p, where = 4, rng.permutation(n) < kept
-    for strength in np.geomspace(1e-3, 0.001 / np.finfo(dtype).eps, 6, dtype=float):
+    for strength in np.geomspace(1e-3, 0.001 / np.finfo(dtype).eps, 6).tolist():
         X = strength * with_spectrum(rng, 32, max(n, p), p, 10, dtype)[:, :n]
         y = responses(rng, X, 1)
         fit = jaxest.lmmse(X, y, noise=1, prior=1, where=where)

@@ -13,11 +13,11 @@ from jaxest.core import fields
 from jaxest.core.batches import batch_shape
 from jaxest.core.gpu import kernel
 from jaxest.core.portable import drivers as portable
-from jaxest.core.route import CUDA
+from jaxest.core.route import REDOING
 from jaxest.core.types import Prior, Rows, design_batch, member_shapes
 
 FEWEST = 1024  # problems. Fewer leave most of a GPU idle, and do not repay the compilation.
-LONGEST = 256  # rows, which one triangle absorbs in sequence
+LONGEST = 32 * kernel.RUN  # rows, whose runs merge in sequence
 # The most columns that fit the registers: without a prior, with a diagonal one, and with any.
 WIDEST = {"f": (12, 11, 8), "d": (7, 4, 3), "F": (8, 7, 5)}
 REDONE = 64  # the portable route takes one in so many problems at a time
@@ -32,7 +32,7 @@ def suit(rows: Rows, prior: Prior | None = None) -> bool:
     return (
         p <= widest
         and (1 if prior is None else p) <= n <= LONGEST
-        and math.prod(batch) >= FEWEST
+        and math.prod(batch) >= max(FEWEST, n)
         and design_batch(rows, prior) == batch
         and batch in own
         and own <= {batch, (1,) * ndim}  # what only some problems share would be copied
@@ -41,14 +41,14 @@ def suit(rows: Rows, prior: Prior | None = None) -> bool:
 
 def triangle(rows: Rows, wanted: tuple[str, ...]) -> Members:
     def otherwise(rows: Rows, _: None) -> Members:
-        return portable.triangle(rows, wanted, CUDA)
+        return portable.triangle(rows, wanted, REDOING)
 
     return _run(rows, None, rows.reading.with_ones, wanted, otherwise)
 
 
 def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...]) -> Members:
     def otherwise(rows: Rows, prior: Prior | None) -> Members:
-        return portable.solve(rows, prior, wanted, CUDA)
+        return portable.solve(rows, prior, wanted, REDOING)
 
     has_constant = "spread" in wanted or "centre" in wanted
     rows = rows if has_constant else rows._replace(constant=None)

@@ -19,6 +19,7 @@ from jaxest.core.gpu.transfer import THREADS, Store, read, write
 from jaxest.core.types import member_type
 
 REAL = ("weights", "mask", "flat", "given_status")
+RUN = 256  # rows, which one triangle absorbs in sequence
 
 
 class Task(NamedTuple):
@@ -77,7 +78,8 @@ def fit(task: Task, stores: Mapping[str, Store]) -> None:
     zero = (any_number < any_number).astype(real)
     shapes = fields.of_rows(task.p, task.has_constant, 1, task.height, task.omit_nan, stores)
     shapes |= fields.of_solution(task.p, task.has_constant, 1, stores)
-    job = workspace(shapes | {"mask": (1, task.height)}, ("A", "weights", "mask"), zero)
+    shapes |= {"mask": (1, task.height), "run": shapes["T"]}
+    job = workspace(shapes, ("A", "weights", "mask"), zero)
 
     _reduce(job, task, {name: stores[name] for name in fields.ROWS if name in stores})
     others = stores.keys() - {*fields.ROWS, *task.wanted, "unsure"}
@@ -103,6 +105,7 @@ def fit(task: Task, stores: Mapping[str, Store]) -> None:
 def _reduce(job: Any, task: Task, stores: Mapping[str, Store]) -> None:
     """The triangle T, with the tallies of its rows."""
     n, height, size, zero = task.n, task.height, job.T.shape[0], job.T.zero
+    blocks, per_run = np.int32(-(-n // height)), np.int32(-(-RUN // height))
 
     def absorb_block(block: Array, state: Any) -> Any:
         job.cells.update(state)
@@ -117,11 +120,23 @@ def _reduce(job: Any, task: Task, stores: Mapping[str, Store]) -> None:
         algebra.absorb(job.T, job.A, 0, True)
         return {key: job.cells[key] for key in state}
 
+    def absorb_run(run: Array, state: Any) -> Any:
+        """Into a triangle of its own, so that rounding does not build up over all the rows."""
+        last = jnp.minimum((run + 1) * per_run, blocks)
+        own = lax.fori_loop(run * per_run, last, absorb_block, state | empty)
+        job.cells.update(own | {key: state[key] for key in empty})
+        job.cells.update({("run", *key[1:]): own[key] for key in empty})
+        algebra.merge(job.T, job.run, 0, job.A)
+        return {key: job.cells[key] for key in state}
+
+    empty = {
+        ("T", i, j): Complex(zero, zero) if task.dtype.kind == "c" and i < j else zero
+        for i, j in itertools.combinations_with_replacement(range(size), 2)
+    }
     tallies = "nobs", "row_status", "log_sums", "peaks"
     state = {(name, *at): zero for name in tallies for at in getattr(job, name).indices()}
-    for i, j in itertools.combinations_with_replacement(range(size), 2):
-        state["T", i, j] = Complex(zero, zero) if task.dtype.kind == "c" and i < j else zero
-    state = lax.fori_loop(np.int32(0), np.int32(-(-n // height)), absorb_block, state)
+    step, count = (absorb_block, blocks) if n <= RUN else (absorb_run, -(-blocks // per_run))
+    state = lax.fori_loop(np.int32(0), count, step, state | empty)
     job.cells.clear()
     job.cells.update(state)
 

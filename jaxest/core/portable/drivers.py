@@ -35,7 +35,9 @@ def _reduce(rows: Rows, prior: Prior | None, route: Route) -> Triangle:
     xp, w, nobs, p = namespace(*rows), rows.weight(), rows.nobs(), rows.X.shape[-1]
     # Under a prior, short problems need reflections, for the reason in `steps.is_short`.
     suitable = prior is None or ((nobs == 0) | (nobs >= p)).all()
-    if route.double_sums and rows.dtype.char in "fF":
+    if route.only_reflections:
+        R, c, rest = reduction.factors(rows, reduction.householder)
+    elif route.double_sums and rows.dtype.char in "fF":
         R, c, rest = gram.in_double(rows, suitable)
     elif rows.X.shape[-2] >= p and not shares_designs(rows):
         R, c, rest = gram.in_two_rounds(rows, suitable)

@@ -1,5 +1,7 @@
 """From rows to their triangle: CholeskyQR2 where that suffices, and otherwise Householder's QR."""
 
+from typing import Any
+
 import numpy as np
 from jax import Array
 
@@ -43,12 +45,12 @@ def cross(a: Array, b: Array, most: int = BLOCK) -> Array:
     return total([*terms, namespace(a).moveaxis(matmul(hermitian(a), b), -3, -1).copy().sum(-1)])
 
 
-def householder(A: Array, sizes: Array) -> tuple[Array, Array]:
-    """Q and R, with the rows taken in the order of falling `sizes`.
+def householder(A: Array, sizes: Array | None = None) -> tuple[Array, Array]:
+    """Q and R, with the rows taken in the order of falling `sizes`, by default their peaks.
 
     Reflections keep small rows accurate beside huge ones, and zero rows exact, if those come last.
     """
-    xp = namespace(A)
+    xp, sizes = namespace(A), abs(A).max(-1) if sizes is None else sizes
     order = xp.argsort(-sizes, axis=-1, stable=True)[..., None]
     Q, R = _by_blocks(xp.take_along_axis(A, order, axis=-2))
     return xp.take_along_axis(Q, xp.argsort(order, axis=-2), axis=-2), R
@@ -70,12 +72,8 @@ def _by_blocks(A: Array) -> tuple[Array, Array]:
 def orthogonal_factors(A: Array) -> tuple[Array, Array]:
     """Q and R, for a finite A of any rank and range."""
     (n, p), info = A.shape[-2:], np.finfo(A.dtype)
-
-    def by_reflections() -> tuple[Array, Array]:
-        return householder(A, abs(A).max(-1))
-
     if n < p:
-        return by_reflections()
+        return householder(A)
 
     # Substitution keeps QR = A whatever R is, so only Q's orthogonality is left to check.
     first = library.cholesky(cross(A, A))
@@ -88,7 +86,7 @@ def orthogonal_factors(A: Array) -> tuple[Array, Array]:
 
     loss = abs2(gram - identity_like(gram)).sum((-2, -1))
     in_range = first.diagonal(axis1=-2, axis2=-1).real > (info.tiny / info.eps) ** 0.5
-    return branch((loss < 0.25).all() & in_range.all(), again, by_reflections)
+    return branch((loss < 0.25).all() & in_range.all(), again, lambda: householder(A))
 
 
 def absorption(A: Array, T: Array) -> Array:
@@ -112,7 +110,7 @@ def absorption(A: Array, T: Array) -> Array:
     return loop(xp.zeros((), int), size, reflect, (A + zeros, zeros))[1]
 
 
-def factors(rows: Rows) -> tuple[Array, Array, Array]:
+def factors(rows: Rows, qr: Any = orthogonal_factors) -> tuple[Array, Array, Array]:
     """R, Qᴴy and the norm of the rest of y. A design that its responses share is factored once."""
     xp, dtype, w = namespace(*rows), rows.dtype, rows.weight()
     X, y = rows.design(), xp.asarray(rows.y, dtype)
@@ -123,7 +121,7 @@ def factors(rows: Rows) -> tuple[Array, Array, Array]:
     # A design that fails gets a harmless stand-in, so that it costs its neighbours no time.
     valid = xp.isfinite(X).all((-2, -1), keepdims=True)
     valid_in_use = valid & (X != 0).any((-2, -1), keepdims=True)
-    Q, R = orthogonal_factors(xp.where(valid_in_use, X, xp.eye(*X.shape[-2:], dtype=dtype)))
+    Q, R = qr(xp.where(valid_in_use, X, xp.eye(*X.shape[-2:], dtype=dtype)))
     Q, R = (
         xp.where(valid_in_use, Q, 0),
         xp.where(valid_in_use, R, xp.where(valid, 0, xp.nan).astype(dtype)),

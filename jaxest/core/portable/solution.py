@@ -23,7 +23,7 @@ from jaxest.core.arrays import (
 )
 from jaxest.core.portable import library
 from jaxest.core.portable.reduction import householder
-from jaxest.core.product import matvec
+from jaxest.core.product import matmul, matvec
 from jaxest.core.rank import CUTOFF, is_clearly_full
 from jaxest.core.sums import length
 from jaxest.core.types import Prior, Triangle
@@ -109,19 +109,19 @@ def _invert(R: Array, prior: Prior | None) -> Inverse:
 def _with_prior(R: Array, basis: Array, proper: Array, sizes: Array) -> Inverse:
     """QR of the data's rows stacked on a unit row for each proper coordinate."""
     xp, p, proper = namespace(R), R.shape[-1], proper.astype(sizes.dtype)
-    stack = joined([R @ basis, as_diagonal(proper).astype(R.dtype)], -2)
+    stack = joined([matmul(R, basis), as_diagonal(proper).astype(R.dtype)], -2)
     Q, T = householder(pad_end(stack, -1, p), abs(stack).max(-1))  # zero columns make Q square
     T = T[..., :p, :p]
     F = library.divide(identity_like(T), T)
     logdet = 2 * xp.log(real_diagonal(T)).sum(-1)
     inflation = abs2(xp.hypot(sizes, proper)[..., None] * F).sum((-2, -1))
     rank = xp.full(logdet.shape, p, np.int32)
-    return Inverse(basis @ F, Q[..., :p, :p], Q[..., :p, p:], logdet, inflation, rank)
+    return Inverse(matmul(basis, F), Q[..., :p, :p], Q[..., :p, p:], logdet, inflation, rank)
 
 
 def _project_out(N: Array, M: Array) -> Array:
     for _ in range(2):  # the first round leaves ε of what it removed, which can be most of all
-        M = M - N @ (hermitian(N) @ M)
+        M = M - matmul(N, matmul(hermitian(N), M))
     return M
 
 
@@ -134,7 +134,7 @@ def _minimum_norm(R: Array, basis: Array | None, flat: Array, sizes: Array) -> I
     else:
         # Directions with a prior get singular values of their own, distinct and above the rest.
         own = as_diagonal(xp.where(flat, 0, p + 1 + index)).astype(R.dtype)
-        matrix = joined([R @ basis * (flat / scale)[..., None, :], own], -2)
+        matrix = joined([matmul(R, basis) * (flat / scale)[..., None, :], own], -2)
     U, values, V = library.svd(matrix)
     proper = index < (~flat).sum(-1, keepdims=True)
     cutoff = CUTOFF * eps * xp.where(proper, 1, values).max(-1, keepdims=True).clip(min=1)
@@ -159,8 +159,10 @@ def _minimum_norm(R: Array, basis: Array | None, flat: Array, sizes: Array) -> I
         rest = _project_out(U, identity_like(U))
         inverse = Inverse(factor, U, rest, xp.zeros_like(unused), unused, unused)
     else:
-        null = basis @ null
-        inverse = _with_prior(R, xp.where(columns, basis @ directions, 0), proper | ~kept, sizes)
+        null = matmul(basis, null)
+        inverse = _with_prior(
+            R, xp.where(columns, matmul(basis, directions), 0), proper | ~kept, sizes
+        )
 
     def orthonormalise(j: Array, null: Array) -> Array:
         """Gram–Schmidt keeps a vector's zeros, which reflections would fill with rounding."""

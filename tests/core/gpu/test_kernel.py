@@ -28,7 +28,10 @@ pytestmark = pytest.mark.usefixtures("on_the_kernel")
 @arithmetic
 @pytest.mark.parametrize(
     ("dtype", "n", "p"),
-    [("f4", 30, 4), ("f4", 256, 3), ("f4", 41, 12), ("f8", 30, 7), ("f8", 5, 1), ("c8", 13, 3)],
+    [
+        *[("f4", 30, 4), ("f4", 256, 3), ("f4", 41, 12), ("f8", 30, 7), ("f8", 5, 1)],
+        *[("c8", 13, 3), ("f4", 601, 2), ("c8", 257, 2)],
+    ],
 )
 def test_every_condition_in_one_batch(rng, dtype, n, p):
     X = np.concatenate([with_spectrum(rng, 30, n, p, k, dtype) for k in conditions(dtype)] * 2)
@@ -89,6 +92,33 @@ def test_each_status_in_its_own_problem(rng):
         expected = np.linalg.lstsq(root[:, None] * X[i, kept], root * y[i, kept], 1e-6)[0]
         assert_close(fit.coef[i], expected, 1e-4)
         assert fit.nobs[i] == kept.sum()
+
+
+@pytest.mark.parametrize("on_the_kernel", ["card"], indirect=True)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_longest_problems(rng, dtype):
+    from jaxest.core.gpu.drivers import LONGEST
+
+    X = with_spectrum(rng, 128, LONGEST, 2, 100, dtype)
+    X[64:] = line(rng.uniform(0.1, 1000, (64, 1)))
+    y = responses(rng, X, 0.01)
+    with failures_expected():
+        fit = jaxest.lse(*(np.concatenate([a] * (LONGEST // 128)) for a in (X, y)), scale=1)
+    assert_as_accurate_as_qr(fit, X, y, slice(64))
+    assert (fit.rank[64:128] == 1).all()
+
+
+@transfers
+def test_runs_of_rows_merge(rng, monkeypatch):
+    monkeypatch.setattr("jaxest.core.gpu.kernel.RUN", 8)
+    X, y, w = normal(rng, 129, 23, 1), normal(rng, 129, 23), rng.uniform(1, 2, (129, 23))
+    w[:, 3], w[0, 20] = 0, -1
+    with failures_expected():
+        fit = jaxest.wls(X, y, weights=w, scale=1)
+    assert fit.status[0] == Status.INVALID_COVARIANCE
+    for i in range(1, 129):
+        kept = w[i] > 0
+        assert_matches(fit, dense_gls(X[i, kept], y[i, kept], np.diag(1 / w[i, kept])), i)
 
 
 @transfers

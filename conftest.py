@@ -20,7 +20,6 @@ jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharding
 if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
     jax.config.update("jax_disable_most_optimizations", True)
     flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
-    flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
     os.environ["XLA_FLAGS"] = " ".join(flags)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # in xdist's workers, idle threads would spin
 gc.set_threshold(100_000)  # tracing makes objects by the million

@@ -19,11 +19,13 @@ from bench.peers import bincount_by_hand
 
 LME4 = """
 suppressMessages(library(lme4))
-columns <- matrix(readBin(commandArgs(TRUE)[1], "double", 1e9), ncol = 4)
-d <- data.frame(y = columns[, 1], a = columns[, 2], b = columns[, 3], g = factor(columns[, 4]))
-quick <- lmerControl(calc.derivs = FALSE)
-time <- system.time(m <- lmer(y ~ a + b + (a + b | g), d, REML = FALSE, control = quick))
-cat(sprintf("%.17g", c(deviance(m), time[["elapsed"]])))
+given <- commandArgs(TRUE)
+d <- as.data.frame(matrix(readBin(given[1], "double", 1e9), ncol = as.integer(given[2])))
+d$V2 <- factor(d$V2)
+fit <- function() lmer(as.formula(given[3]), d, REML = FALSE, lmerControl(calc.derivs = FALSE))
+time <- system.time(m <- fit())[["elapsed"]]
+if (time < 3) time <- median(replicate(3, system.time(fit())[["elapsed"]]))
+cat(sprintf("%.17g", c(deviance(m), time)))
 """
 FIRST_CALL = """
 import time, jax, jaxest, numpy as np
@@ -55,6 +57,10 @@ def _deviance(X: np.ndarray, y: np.ndarray) -> np.ndarray:
     return -2 * jaxest.tune_prior(X, y).log_evidence[None]
 
 
+def _gaussian_deviance(S: np.ndarray, e: np.ndarray) -> float:
+    return np.linalg.slogdet(2 * np.pi * S)[1].sum() + (e * np.linalg.solve(S, e)).sum()
+
+
 def _dense_deviance(X: np.ndarray, y: np.ndarray) -> np.ndarray:
     """At jaxest's optimum, by the dense formula. lme4 is the check that it is the optimum."""
     X, y = np.broadcast_to(X, (*y.shape, 3)), y[..., None]
@@ -63,20 +69,23 @@ def _dense_deviance(X: np.ndarray, y: np.ndarray) -> np.ndarray:
         part = X[i : i + 10_000]
         S = part @ tuned.prior_cov @ part.mT + tuned.scale * np.eye(20)
         e = y[i : i + 10_000] - part @ tuned.prior_mean[:, None]
-        total += np.linalg.slogdet(2 * np.pi * S)[1].sum() + (e * np.linalg.solve(S, e)).sum()
+        total += _gaussian_deviance(S, e)
     return np.array([total])
 
 
-def _lme4(X: np.ndarray, y: np.ndarray) -> Callable[[], SelfTimed]:
+def _lme4(X: np.ndarray, y: np.ndarray, groups: np.ndarray, q: int) -> Callable[[], SelfTimed]:
+    """For a table whose first column is the intercept, and whose first q columns vary."""
     if shutil.which("Rscript") is None:
         raise FileNotFoundError("R with lme4 is not installed; Debian has it as r-cran-lme4")
+    terms = ["1", *(f"V{j + 2}" for j in range(1, X.shape[1]))]
+    formula = f"V1 ~ {' + '.join(terms)} + ({' + '.join(terms[:q])} | V2)"
 
     @functools.cache
     def call() -> SelfTimed:
         with tempfile.TemporaryDirectory() as folder:
-            groups = np.broadcast_to(np.arange(len(y))[:, None], y.shape)
-            np.stack([y, X[..., 1], X[..., 2], groups]).tofile(path := Path(folder, "columns"))
-            output = subprocess.check_output(["Rscript", "-e", LME4.replace("\n", ";")[1:], path])
+            np.stack([y, groups, *X.T[1:]]).tofile(path := Path(folder, "columns"))
+            script, width = LME4.replace("\n", ";")[1:], str(X.shape[1] + 1)
+            output = subprocess.check_output(["Rscript", "-e", script, path, width, formula])
         deviance, seconds = map(float, output.split())
         return SelfTimed([deviance], seconds)
 
@@ -86,8 +95,9 @@ def _lme4(X: np.ndarray, y: np.ndarray) -> Callable[[], SelfTimed]:
 def pooled(draw: Draw) -> Iterator[Case]:
     """A full prior from problems of 20×3, from NumPy."""
     X, y = _mixed(draw, count := draw.scaled(20_000))
-    contenders = [ours(_deviance, X, y), peer("lme4", lambda: _lme4(X, y))]
-    expected = functools.partial(_dense_deviance, X, y)  # later, so that the first call compiles
+    lme4 = functools.partial(_lme4, X.reshape(-1, 3), y.ravel(), np.arange(count).repeat(20), 3)
+    contenders = [ours(_deviance, X, y), peer("lme4", lme4)]
+    expected = functools.partial(_dense_deviance, X, y)  # later, so that the first call is first
     yield Case(
         f"{count}×20×3", count, contenders, expected, 1e-8, {"lme4": 500}, X.nbytes + y.nbytes
     )
@@ -104,6 +114,34 @@ def pooled(draw: Draw) -> Iterator[Case]:
             {},
             design.nbytes + y.nbytes,
         )
+
+
+def mixed(draw: Draw) -> Iterator[Case]:
+    """Long tables: one the size of sleepstudy, and a random intercept beside common columns."""
+    many = max(100, draw.scaled(2000))
+    for count, n, p, q in (
+        (18, 10, 2, 2),
+        (many, 10, 51, 1),
+        (many, 10, 201, 1),
+        (many // 20, 400, 51, 1),
+    ):
+        X, groups = draw.normal((count * n, p), float), np.arange(count).repeat(n)
+        X[:, 0] = 1
+        own = (X[:, :q] * draw.normal((count, q), float)[groups]).sum(1)
+        y = X.sum(1) + own + draw.normal((count * n,), float)
+        tune = functools.partial(jaxest.tune_prior, X, y, groups=groups, varying=range(q))
+
+        def dense(X: Any = X, y: Any = y, n: int = n, q: int = q, tune: Any = tune) -> np.ndarray:
+            tuned, Z = tune(), X[:, :q].reshape(-1, n, q)
+            S = Z @ tuned.params @ Z.mT + tuned.scale * np.eye(n)
+            return np.array([_gaussian_deviance(S, (y - X @ tuned.prior_mean).reshape(-1, n, 1))])
+
+        contenders = [
+            ours(lambda tune=tune: -2 * tune().log_evidence[None]),
+            peer("lme4", functools.partial(_lme4, X, y, groups, q)),
+        ]
+        targets = {"lme4": 5.0} if p > q else {}
+        yield Case(f"{count}×{n}×{p}", count, contenders, dense, 1e-7, targets, X.nbytes + y.nbytes)
 
 
 def ridge(draw: Draw) -> Iterator[Case]:
@@ -368,15 +406,18 @@ def first(draw: Draw) -> Iterator[Case]:
         return SelfTimed([coef], seconds)
 
     loaded = "jax.jit(coef)(X[:9, :9, :2], y[:9, :9]).block_until_ready()"
+    tuned = "[jaxest.tune_prior(X, y + X[..., ::-1, 0] / 1e4, varying=[0, 1]).prior_mean]"
     with tempfile.TemporaryDirectory() as cache:
         for label, before, call in [
             ("NumPy, on this machine", "", "coef(X, y)"),
             ("NumPy, in this process", "", "coef(X, y)"),
             ("NumPy, at this shape", "coef(X[:9, :9, :2], y[:9, :9])", "coef(X, y)"),
             ("jit, with the kernel loaded", loaded, "jax.jit(coef)(X, y)"),
+            ("tune_prior, on this machine", "", tuned),
+            ("tune_prior, in this process", "", tuned),
         ]:
             timed = functools.partial(in_new_process, before, call, NUMBA_CACHE_DIR=cache)
             yield Case(label, 1000, [ours(timed)], np.ones((1, 8)), 1e-5, {})
 
 
-SUITES = (first, pooled, ridge, table, rolling, cube, tensor, glm, inference, capped)
+SUITES = (first, pooled, mixed, ridge, table, rolling, cube, tensor, glm, inference, capped)

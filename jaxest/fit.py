@@ -129,7 +129,8 @@ class Fit:
     def predict(self, X: ArrayLike, *, groups: Any = None) -> Inexact[Array, "*batch m"]:
         """The fitted mean Xβ̂ at new rows `(..., m, p)`. The rows come out on the fit's `axis`.
 
-        With `groups`, X is `(m, p)`, and each row is predicted by the problem with its label.
+        With `groups`, X is `(m, p)`, and each row is predicted by the problem with its label. From
+        a pooled `tune_prior`, a label that was not seen gets the prior's mean.
 
         >>> jaxest.lse([[1, 0], [1, 1], [1, 2]], [1, 3, 5]).predict([[1, 10]])
         array([21.])
@@ -155,8 +156,9 @@ class Fit:
         np.float64(0.1685)
         """
         rows, labels = combinations.contrasts("c", c, self.coef.shape[-1], self._matcher())
-        tests = self._with_rows(members.contrast, rows[None] if rows.ndim == 1 else rows)
-        return self._tested(tests, labels or Axis(None) if rows.ndim > 1 else None)
+        matrix = rows[None] if rows.ndim == 1 else rows
+        tests = self._with_rows(members.contrast, matrix)
+        return self._tested(tests, matrix, labels or Axis(None) if rows.ndim > 1 else None)
 
     def f_test(self, C: Any) -> FTest:
         """Test Cβ = 0 jointly, for C `(..., q, p)`: F = (Cβ̂)ᴴ(C cov Cᴴ)⁺(Cβ̂) / rank C.
@@ -168,10 +170,9 @@ class Fit:
         np.float64(13.444)
         """
         rows, _ = combinations.contrasts("C", C, self.coef.shape[-1], self._matcher())
-        root, rank = self._with_rows(
-            members.joint_statistic, rows[None] if rows.ndim == 1 else rows
-        )
-        count, dof = rank * self._parts, self._test_dof()
+        rows = rows[None] if rows.ndim == 1 else rows
+        root, rank = self._with_rows(members.joint_statistic, rows)
+        count, dof = rank * self._parts, self._joint_dof(rows, rank)
         test = FTest(root**2, tails.pvalue(root, count, dof), count, dof)
         return test._of(self.status, None, Names(problems=tuple(self._names.axes(root.shape))))
 
@@ -183,8 +184,8 @@ class Fit:
         >>> jaxest.lse(np.ones((4, 1)), np.zeros(4), scale=4).conf_int().round(2)
         array([[-1.96,  1.96]])
         """
-        dof = self._test_dof()
-        t = tails.critical_value(level, None if dof is None else dof[..., None], self.rss)
+        dof = self._dof_at(None)
+        t = tails.critical_value(level, dof, self.rss)
         return run(
             members.interval,
             (self._estimate, t),
@@ -308,19 +309,23 @@ class Fit:
     def _parts(self) -> int:
         return 2 if self.coef.dtype.kind == "c" else 1
 
-    def _test_dof(self) -> Any:
-        return self._parts * self.dof if self._estimate.scale_is_estimated else None
+    def _dof_at(self, rows: Any) -> Any:
+        """Of the test of each row, or of each term, on a last axis. None for a known scale."""
+        return self._parts * self.dof[..., None] if self._estimate.scale_is_estimated else None
+
+    def _joint_dof(self, rows: Any, rank: Any) -> Any:
+        return None if (dof := self._dof_at(rows)) is None else dof[..., 0]
 
     def _matcher(self) -> Matcher:
         return Matcher(self._names, self.status.shape, "the fit")
 
     def _each_term(self) -> Contrast:
         tests = run(members.contrast, (self._estimate,), self.status.ndim, work=self._work)
-        return self._tested(tests, Axis(self.terms))
+        return self._tested(tests, None, Axis(self.terms))
 
-    def _tested(self, tests: Any, last: Axis | None) -> Contrast:
+    def _tested(self, tests: Any, rows: Any, last: Axis | None) -> Contrast:
         """From the estimates, errors and t of the contrasts on the `last` axis, or of only one."""
-        dof = None if (dof := self._test_dof()) is None else dof[..., None]
+        dof = self._dof_at(rows)
         arrays: Any = (
             *tests,
             tails.pvalue(abs(tests[2]), self._parts, dof),
@@ -370,7 +375,9 @@ class Fit:
         else:
             rows, index = (
                 self._floating(rows),
-                Keys.of(groups, len(rows), match).find(self._names.groups),
+                Keys.of(groups, len(rows), match).find(
+                    self._names.groups, self._estimate.unseen is None
+                ),
             )
             operands = ready_for((rows, index), self._estimate), rows, index
             values = run(members.by_group, operands, 0, function)

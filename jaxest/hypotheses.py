@@ -56,6 +56,11 @@ class Contrast(_WithTable, _Contrast):
     array(2.)
     """
 
+    @property
+    def dof(self) -> Array | None:
+        """The degrees of freedom of Student's t, or None where the scale is known."""
+        return self._dof  # type: ignore[no-any-return]
+
     def to_frame(self, level: float = 0.95) -> Any:
         """As `Fit.to_frame`, with a row per problem and, if there are several, per contrast.
 

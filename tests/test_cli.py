@@ -135,7 +135,7 @@ def test_import_loads_no_extra_and_starts_no_device():
     """The number of devices cannot be set once one has started."""
     script = (
         "import sys, jax, jaxest; jax.config.update('jax_num_cpu_devices', 2);"
-        "extras = {'xarray', 'dask', 'pandas', 'narwhals', 'optax', 'tqdm', 'scipy.special'};"
+        "extras = {'xarray', 'dask', 'pandas', 'narwhals', 'tqdm', 'scipy.special'};"
         "print(*extras & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -78,6 +78,17 @@ def test_numpy_calls_compile_nothing(rng, compilations, tmp_path, monkeypatch):
     assert not compilations
 
 
+def test_numpy_tuning_compiles_nothing(rng, compilations):
+    X, y = normal(rng, 30, 8, 3), normal(rng, 30, 8)
+    table = jaxest.tune_prior(X.reshape(-1, 3), y.ravel(), groups=np.arange(240) // 2, varying=[0])
+    table.fit.predict_var(X[0], groups=np.arange(8) * 50)
+    for prior, pooled in ("full", True), ("isotropic", False), ("diagonal", False):
+        tuned = jaxest.tune_prior(X, y, prior=prior, pooled=pooled, varying=[2, 1])
+        tuned.to_frame(), tuned.fit.cov
+    table.f_test(np.eye(3))
+    assert not compilations
+
+
 def test_a_loop_over_lengths(rng, compilations):
     X, y = normal(rng, 1000, 250, 3), normal(rng, 1000, 250)
     for n in range(50, 250):

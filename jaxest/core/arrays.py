@@ -7,14 +7,12 @@ in place, and it casts integers before they meet floats, which NumPy would widen
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-
-T = TypeVar("T")
 
 
 def namespace(*arrays: Any) -> Any:
@@ -25,24 +23,41 @@ def namespace(*arrays: Any) -> Any:
     return np
 
 
-def constant(a: T) -> T:
+def constant[T](a: T) -> T:
     """Under differentiation."""
     return lax.stop_gradient(a) if isinstance(a, jax.Array) else a
 
 
-def branch(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def branch[T](condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     if isinstance(condition, jax.Array):
         return lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 
 
-def loop(start: Array, stop: int, body: Callable[[Array, T], T], state: T) -> T:
+def loop[T](start: Array, stop: int, body: Callable[[Array, T], T], state: T) -> T:
     if isinstance(start, jax.Array):
         return lax.fori_loop(start, stop, body, state)  # type: ignore[no-any-return]
     return functools.reduce(lambda state, i: body(i, state), range(start, stop), state)  # type: ignore[arg-type]
 
 
-def scan(step: Callable[[T, Any], tuple[T, Array]], state: T, rows: tuple[Array, ...]) -> Array:
+def repeat[T](condition: Callable[[T], Any], body: Callable[[T], T], state: T, xp: Any) -> T:
+    """`lax.while_loop`."""
+    if xp is jnp:
+        return lax.while_loop(condition, body, state)
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def for_each[T](function: Callable[[Any], T], items: Any) -> T:
+    """`jax.vmap`. On NumPy arrays it is a loop."""
+    if namespace(*(leaves := jax.tree.leaves(items))) is jnp:
+        return jax.vmap(function)(items)
+    results = [function(jax.tree.map(lambda x, i=i: x[i], items)) for i in range(len(leaves[0]))]
+    return jax.tree.map(lambda *parts: np.stack(parts), *results)  # type: ignore[no-any-return]
+
+
+def scan[T](step: Callable[[T, Any], tuple[T, Array]], state: T, rows: tuple[Array, ...]) -> Array:
     """The stacked outputs of `lax.scan`."""
     if namespace(*rows) is jnp:
         return lax.scan(step, state, rows)[1]
@@ -80,12 +95,19 @@ def finite(a: Array) -> Array:
 
 def all_finite(a: Array, axis: int | tuple[int, ...]) -> Array:
     """On the CPU, a sum of floats vectorises where a reduction of booleans does not."""
+    if namespace(a) is np and np.isfinite(a).all():  # NumPy is slow to reduce short axes
+        return np.ones(np.delete(a.shape, axis), bool)  # type: ignore[return-value]
     return (constant(a) * 0).real.sum(axis) == 0
+
+
+def variation(a: Array) -> Array:
+    """Zeros with the derivatives of `a`."""
+    return a - constant(a)
 
 
 def with_value(value: Array, expression: Array) -> Array:
     """`value`, with the derivatives of a less accurate `expression` for it."""
-    return constant(value) + (expression - constant(expression))
+    return constant(value) + variation(expression)
 
 
 @jax.custom_jvp

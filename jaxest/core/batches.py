@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from jax import Array, lax
 from jaxest.core.arrays import namespace, pad_end
 from jaxest.core.primitive import BatchedPrimitive, equally_varying
 
-T = TypeVar("T")
 PIECE = 1 << 19  # entries of a temporary array that still fits the cache
 
 
@@ -22,7 +21,7 @@ def batch_shape(tree: Any, ndim: int) -> tuple[int, ...]:
     return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes((1,) * ndim, *shapes)
 
 
-def per_problem(tree: T, ndim: int) -> T:
+def per_problem[T](tree: T, ndim: int) -> T:
     """With every array broadcast to the whole batch."""
     batch = batch_shape(tree, ndim)
 
@@ -34,7 +33,7 @@ def per_problem(tree: T, ndim: int) -> T:
     return jax.tree.map(whole, tree)  # type: ignore[no-any-return]
 
 
-def if_any(
+def if_any[T](
     condition: Array, if_true: Callable[[Any], T], if_false: Callable[[Any], T], given: Any
 ) -> T:
     """One branch for the whole batch, also of a `vmap`, which would otherwise run both."""
@@ -58,7 +57,7 @@ _anywhere = BatchedPrimitive(
 )
 
 
-def map_chunks(function: Callable[[Any], T], operands: Any, ndim: int, limit: int) -> T:
+def map_chunks[T](function: Callable[[Any], T], operands: Any, ndim: int, limit: int) -> T:
     """`function` of about `limit` problems at a time, along one batch axis."""
     batch = batch_shape(operands, ndim)
     total = math.prod(batch)
@@ -92,7 +91,7 @@ def map_chunks(function: Callable[[Any], T], operands: Any, ndim: int, limit: in
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)  # type: ignore[no-any-return]
 
 
-def in_pieces(function: Callable[[Any], T], items: Any, limit: int) -> T:
+def in_pieces[T](function: Callable[[Any], T], items: Any, limit: int) -> T:
     """`function` of arrays with an item on each row, on about that many items at a time."""
     count = len(jax.tree.leaves(items)[0])
     steps = -(-count // max(limit, 1))

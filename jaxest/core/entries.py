@@ -145,7 +145,7 @@ def is_nan(a: Entry) -> Condition:
 
 @_by_rows
 def sqrt(a: Real) -> Real:
-    """With a step of Newton's method, since JAX 0.10's Mosaic has only the reciprocal root."""
+    """From the reciprocal root, which is a GPU's own instruction, by a step of Newton's method."""
     inverse = lax.rsqrt(a)
     root = a * inverse
     better = root + (a - root * root) * (0.5 * inverse)

@@ -1,7 +1,4 @@
-"""Gram matrices under the marginal covariance S = I + XPXᴴ of a few whitened rows.
-
-J holds a problem's columns, and X is the first of them, on whose coefficients P is the prior.
-"""
+"""Whiten a few rows by their marginal covariance S = I + ZLLᴴZᴴ, without forming it."""
 
 from typing import Any
 
@@ -9,41 +6,45 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import constant, hermitian, identity_like, namespace, real_diagonal
+from jaxest.core import linalg
+from jaxest.core.arrays import constant, hermitian, identity_like, joined, namespace, real_diagonal
 from jaxest.core.batches import batch_shape
 from jaxest.core.primitive import BatchedPrimitive
 from jaxest.core.product import matmul
-from jaxest.core.roots import inverse_root
 from jaxest.core.route import Route
 
 
-def grams(P: Array, J: Array) -> tuple[Array, Array]:
-    """JᴴS⁻¹J and log det S, which are not finite unless S is definite."""
-    X = J[..., : P.shape[-1]]
-    S = matmul(matmul(X, P), hermitian(X))
-    inverse = inverse_root(S + identity_like(S))
-    whitened = matmul(inverse, J)
-    return matmul(hermitian(whitened), whitened), -2 * namespace(J).log(real_diagonal(inverse)).sum(
-        -1
+def whiten(L: Array, Z: Array, J: Array) -> tuple[Array, Array, Array]:
+    """WJ for a W with WᴴW = S⁻¹, then ZᴴS⁻¹[Z J], and log det S. They have no derivatives.
+
+    Z and L are square.
+    """
+    operands = tuple(constant(a).astype(J.dtype, copy=False) for a in (L, Z, J))
+    return _whiten(operands, J.ndim - 2)  # type: ignore[no-any-return]
+
+
+def _implementation(operands: tuple[Array, Array, Array], ndim: int, route: Route) -> Any:
+    (L, Z, J), kernels = operands, route.kernels("marginal", namespace(*operands))
+    if kernels is not None and kernels.suit(*J.shape[-2:]):
+        return kernels.run(operands)
+    q, M = L.shape[-1], matmul(Z, L)
+    U = linalg.qr(joined([hermitian(M), identity_like(M)], -2))[1]
+    rows = hermitian(linalg.divide(hermitian(joined([Z, J], -1)), U))
+    logdet = 2 * namespace(U).log(real_diagonal(U)).sum(-1)
+    return rows[..., q:], matmul(hermitian(rows[..., :q]), rows), logdet
+
+
+def _shapes(operands: Any, ndim: int) -> tuple[Any, ...]:
+    batch, (q, width), dtype = (
+        batch_shape(operands, ndim),
+        operands[2].shape[-2:],
+        operands[2].dtype,
+    )
+    return (
+        jax.ShapeDtypeStruct((*batch, q, width), dtype),
+        jax.ShapeDtypeStruct((*batch, q, q + width), dtype),
+        jax.ShapeDtypeStruct(batch, np.finfo(dtype).dtype),
     )
 
 
-def constant_grams(P: Array, J: Array) -> tuple[Array, Array]:
-    """The same, faster, and without derivatives."""
-    return _grams((constant(P).astype(J.dtype), constant(J)), J.ndim - 2)  # type: ignore[no-any-return]
-
-
-def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> Any:
-    kernels = route.kernels("marginal", namespace(*operands))
-    if kernels is not None and max(operands[1].shape[-2:]) <= kernels.WIDEST:
-        return kernels.run(operands)
-    return grams(*operands)
-
-
-def _shapes(operands: Any, ndim: int) -> tuple[Any, Any]:
-    batch, width, dtype = batch_shape(operands, ndim), operands[1].shape[-1], operands[1].dtype
-    logdet = jax.ShapeDtypeStruct(batch, np.finfo(dtype).dtype)
-    return jax.ShapeDtypeStruct((*batch, width, width), dtype), logdet
-
-
-_grams = BatchedPrimitive("jaxest_marginal", _implementation, _shapes)
+_whiten = BatchedPrimitive("jaxest_marginal", _implementation, _shapes)

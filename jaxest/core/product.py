@@ -56,7 +56,7 @@ def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> A
     a, b = operands
     batch, (i, k), j = batch_shape(operands, ndim), a.shape[-2:], b.shape[-1]
     reuse = math.prod(batch) // min(math.prod(x.shape[:ndim]) for x in operands)
-    # On a GPU, a short sum fuses at no cost, and JAX 0.10 can fail to compile it as a product.
+    # On a GPU, a short sum fuses at no cost, where a product would be tuned as it compiles.
     if reuse < UNROLLED or k <= (1 if route.on_cpu else UNROLLED):
         if not route.on_cpu and WRITTEN_OUT < k <= UNROLLED:
             return (a[..., None] * b[..., None, :, :]).sum(-2)

@@ -11,10 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxest.core.arrays import namespace
 from jaxest.core.primitive import (
     equally_varying,
     library_settings,
@@ -27,7 +29,10 @@ from jaxest.core.primitive import (
 
 def widen(tree: Any) -> Any:
     return jax.tree.map(
-        lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float64)) if _inexact(x) else x, tree
+        lambda x: (
+            x.astype(jnp.promote_types(x.dtype, jnp.float64), copy=False) if _inexact(x) else x
+        ),
+        tree,
     )
 
 
@@ -41,12 +46,17 @@ def in_double(function: Callable[..., Any], *args: Any, like: jnp.dtype, local: 
         if not _inexact(x):
             return x.astype(jnp.int32) if x.dtype == jnp.int64 else x
         real = jnp.finfo(like).dtype
-        return x.astype(jnp.promote_types(real, jnp.complex64) if jnp.iscomplexobj(x) else real)
+        return x.astype(
+            jnp.promote_types(real, jnp.complex64) if jnp.iscomplexobj(x) else real, copy=False
+        )
 
     def rounded(*args: Any) -> Any:
         return jax.tree.map(narrow, function(*widen(args)))
 
-    if jax.enable_x64.value and not (local and varying_axes(jax.tree.leaves(args))):
+    leaves = jax.tree.leaves(args)
+    if (leaves and namespace(*leaves) is np) or (
+        jax.enable_x64.value and not (local and varying_axes(leaves))
+    ):
         return rounded(*args)
     return _sealed(rounded, *args, local=local)
 

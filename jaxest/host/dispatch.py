@@ -73,8 +73,9 @@ def run_whole(
         import dask
 
         leaves = dask.compute(*leaves)
-    with jax.enable_x64(True), jax.core.eval_context():
-        return jax.tree.map(np.array, _compiled(job, counts, None, (), *map(for_device, leaves)))
+    leaves = _aligned([native(np.asarray(leaf)) for leaf in leaves], counts)
+    with np.errstate(all="ignore"):  # a status reports what matters
+        return jax.tree.map(np.array, job.function(*job.tree.unflatten(leaves), *static, ()))
 
 
 def _flatten(

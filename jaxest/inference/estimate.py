@@ -33,9 +33,10 @@ class Estimate(NamedTuple):
     log_evidence: Any = None  # from a posterior
     sandwich: Factored | None = None  # the whole covariance, if the errors are robust
     effective_nobs: Any = None  # what the rows count for, if older ones count less
+    unseen: Any = None  # the estimate for a group that had no rows, if there is a prior for it
 
     def precise_members(self) -> tuple[str, ...]:
-        return "coef", "uncertainty", "sandwich"
+        return "coef", "uncertainty", "sandwich", "unseen"
 
     @property
     def scale_is_estimated(self) -> bool:

@@ -196,7 +196,7 @@ def interval(fit: Estimate, t: Array) -> Array:
 def by_group(
     fit: Estimate, rows: Array, index: Array, member: Callable[[Estimate, Array], Any]
 ) -> Any:
-    """`member` at each of the rows (..., m, k), from the problem at its index, or NaN for −1.
+    """`member` at each of the rows (..., m, k), from the problem at its index; −1 is `unseen`.
 
     The groups are the fit's last batch axis, and the rows take their place.
     """
@@ -206,10 +206,19 @@ def by_group(
     def some(piece: tuple[Array, Array]) -> Any:
         rows, index = piece
         each = jax.tree.map(lambda x: x if x.shape[axis] == 1 else x.take(index.clip(0), axis), fit)
-        values = member(each, xp.moveaxis(rows, 0, axis)[..., None, :])
-        return jax.tree.map(
-            lambda x: or_nan(xp.moveaxis(x, axis, 0).squeeze(axis + 1), index >= 0), values
+        rows = xp.moveaxis(rows, 0, axis)[..., None, :]
+        values = member(each, rows)
+        unseen = (
+            jax.tree.map(lambda _: np.nan, values)
+            if fit.unseen is None
+            else member(fit.unseen, rows)
         )
+
+        def chosen(own: Array, other: Any) -> Array:
+            seen = index.reshape(-1, *[1] * (own.ndim - axis - 1)) >= 0
+            return xp.moveaxis(xp.where(seen, own, other), axis, 0).squeeze(axis + 1)
+
+        return jax.tree.map(chosen, values, unseen)
 
     # Each row takes a copy of its problem's p×p factor.
     entries = rows.shape[-1] ** (1 if member is predict else 2) * math.prod(fit.status.shape[:-1])

@@ -83,6 +83,10 @@ def check(
 
     traced_labels = codes if isinstance(codes, jax.core.Tracer) else None
     dtype = result_dtype(jax.tree.leaves((problem, traced_labels)))
+    if isinstance(scale := problem.scale, np.ndarray):  # it must not round to 0, which is valid
+        problem = problem._replace(
+            scale=np.where((scale > 0) & (scale < np.finfo(dtype).tiny), np.int8(-1), scale)
+        )
     if mean is not None and mean.ndim == 0:
         problem = problem._replace(prior_mean=mean.repeat(p))
     if is_jax((problem, traced_labels)):

@@ -2,20 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
 from jaxest.covariance import Covariance
 
-P = ParamSpec("P")
-T = TypeVar("T")
 COUNTS = ("axis", "min_nobs")
 OPERANDS = ("weights", "where", "noise", "prior", "prior_mean", "scale")
 
 
-def checked_once(function: Callable[P, T]) -> Callable[P, T]:
+def checked_once[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Check each kind of call only while it is traced: the checks take longer than a small fit."""
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -44,4 +42,9 @@ def _is_operand(keyword: tuple[str, Any]) -> bool:
     if name not in OPERANDS:
         return value is None
     parts = vars(value).values() if isinstance(value, Covariance) else [value]
-    return all(x is None or type(x) is float or _is_local(x) for x in parts)
+    return all(x is None or _is_number(x) or _is_local(x) for x in parts)
+
+
+def _is_number(value: Any) -> bool:
+    """One that a trace can take without rounding it to 0 or inf."""
+    return type(value) is float and (value == 0 or 1e-37 < abs(value) < 1e38)

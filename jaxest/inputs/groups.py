@@ -80,8 +80,8 @@ class Keys(NamedTuple):
             return labels, whole
         return labels, codes
 
-    def find(self, known: Groups) -> Any:
-        """The index of each label. One that is unknown raises or, if traced or masked, gets −1."""
+    def find(self, known: Groups, strict: bool = True) -> Any:
+        """The index of each label, or −1. If `strict`, one that is plainly unknown raises."""
         if self.is_traced:
             (column,), values = self.columns, jnp.asarray(known.values)
             index = jnp.searchsorted(values, column).clip(max=len(values) - 1)
@@ -89,11 +89,11 @@ class Keys(NamedTuple):
         if are_shuffled(self.names, known.columns):
             by_name = dict(zip(self.names, self.columns, strict=True))
             return Keys([by_name[k] for k in known.columns], [*known.columns], self.mask).find(
-                known
+                known, strict
             )
         seen, codes = self.encode(None)
         places = positions(seen.values, known.values)
-        if (places < 0).any():
+        if strict and (places < 0).any():
             unknown = listed(seen.values[places < 0])
             raise ValueError(f"groups holds {unknown}, which is not among fit.groups.")
         return np.append(places, -1)[codes]

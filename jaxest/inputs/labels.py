@@ -4,13 +4,11 @@ import dataclasses
 import datetime
 import operator
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
-
-T = TypeVar("T")
 
 
 class Axis(NamedTuple):
@@ -63,7 +61,7 @@ class Names:
         return self
 
 
-def named_pytree(cls: type[T]) -> type[T]:
+def named_pytree[T](cls: type[T]) -> type[T]:
     """As `register_dataclass`, for a class whose static fields come last and end with `Names`."""
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     arrays = [field.name for field in fields if not field.metadata.get("static")]

@@ -95,12 +95,17 @@ def stray_labels(rows: Rows, stray: Array) -> Array:
     return found[(None,) * (rows.y.ndim - 1)]
 
 
+def labelled_rows(problem: Problem, codes: Array, segments: Segments, options: Options) -> Rows:
+    rows = whitened_rows(problem, options).rows
+    if namespace(codes) is np:  # NumPy's labels have been checked
+        return rows
+    return rows._replace(status=stray_labels(rows, codes == len(segments.sizes)))
+
+
 def compressed(
     problem: Problem, codes: Array, segments: Segments, tiling: Tiling, options: Options
 ) -> Problem:
-    rows = whitened_rows(problem, options).rows
-    if namespace(codes) is not np:  # NumPy's labels have been checked
-        rows = rows._replace(status=stray_labels(rows, codes == len(segments.sizes)))
+    rows = labelled_rows(problem, codes, segments, options)
     return as_problem(compress_segments(rows, segments, tiling, with_ones=True))
 
 

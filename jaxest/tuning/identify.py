@@ -1,57 +1,72 @@
-"""Whether a pool's designs determine all that was learned from it."""
+"""Whether every change of the prior and the scale changes some problem's covariance."""
 
-import jax.numpy as jnp
+from typing import Any
+
+import numpy as np
 from jax import Array
 
 from jaxest.core import linalg
-from jaxest.core.arrays import abs2, hermitian, real_diagonal
-from jaxest.core.sums import length
-from jaxest.tuning.evidence import Data, Model, Pool
-from jaxest.tuning.families import Custom, Structured
+from jaxest.core.arrays import conj, hermitian, namespace, repeat
+from jaxest.core.product import matmul
+from jaxest.tuning.evidence import in_frame
+from jaxest.tuning.families import Directions
+from jaxest.tuning.plan import Plan
+from jaxest.tuning.pool import Pool
 
-EXACT = 16  # varying coefficients up to which the Fisher information is formed
-
-
-def undetermined_mean(pool: Pool, model: Model) -> Array:
-    """Which coefficients' means no design sees."""
-    null = (pool.basis @ pool.unseen) * length(pool.root.T)[:, None]
-    sizes = length(null)
-    visible = sizes > model.eps**0.5 * sizes.max()
-    return (
-        visible & (jnp.arange(len(sizes)) >= model.given) & (real_diagonal(pool.unseen).sum() > 0.5)
-    )
+LEAST = 1e-10  # of the Fisher information, where a design like the pool's mean has 1
+SAMPLE = 256  # problems, which usually settle it
 
 
-def prior_is_determined(family: Structured | Custom, data: Data, pool: Pool, model: Model) -> Array:
-    """Whether every change of the prior and the scale changes some problem's covariance."""
-    q = model.varying
-    if q > EXACT:
-        # Necessary only: each variance needs its column, and each covariance two in one problem.
-        present = (abs2(data.X[..., :q]).sum(1) > 0).astype(float)
-        together = model.total(present.T @ present) > 0
-        kind = getattr(family, "kind", "custom")
-        if kind == "full":
-            return together.all() & (real_diagonal(pool.unseen)[:q].sum() < 0.5)
-        return jnp.diag(together).all() if kind == "diagonal" else together.any()
-
-    X, span = pool.columns[..., :q], family.span().astype(pool.columns.dtype)
-    grams, counts = hermitian(X) @ X, pool.counts.astype(X.dtype) / pool.size
-    flat = span.reshape(len(span), -1)
-    # An orthonormal basis of the span, which drops parameters that say the same thing twice.
-    Q, R = linalg.qr(jnp.concatenate([flat.real, flat.imag], 1).T / _nonzero(length(flat)))
-    values, V = linalg.svd(R.T)
-    directions, kept = (Q @ V).T, values > 1e-13
-    span = (
-        directions[:, : q * q] + (1j * directions[:, q * q :] if jnp.iscomplexobj(X) else 0)
-    ).reshape(-1, q, q)
-    pairs = model.total(jnp.einsum("b,bij,bkl->ijkl", counts, grams, grams))
-    fisher = jnp.real(jnp.einsum("ijkl,ajk,cli->ac", pairs, span, span))
-    if model.learn_scale:
-        with_scale = jnp.real(model.total(jnp.einsum("b,bij,aji->a", counts, grams, span)))
-        fisher -= jnp.outer(with_scale, with_scale) * pool.size / pool.nobs
-    fisher = jnp.where(kept[:, None] & kept, fisher, jnp.eye(len(kept)))
-    return linalg.eigh(fisher)[0][0] > 1e-10
+def is_determined(directions: Directions, pool: Pool, plan: Plan) -> Array:
+    if namespace(pool.Z) is np and len(pool.Z) > SAMPLE:
+        sample = pool._replace(Z=pool.Z[:: len(pool.Z) // SAMPLE + 1])
+        if _is_definite(directions, sample, plan):
+            return np.array(True)  # type: ignore[return-value]
+    return _is_definite(directions, pool, plan)
 
 
-def _nonzero(sizes: Array) -> Array:
-    return jnp.where(sizes > 0, sizes, 1)
+def _is_definite(directions: Directions, pool: Pool, plan: Plan) -> Array:
+    """Conjugate gradients take a vector to its part in the null space of the Fisher information.
+
+    They only apply that matrix, which for a full prior has q⁴ entries.
+    """
+    xp, Z = namespace(pool.Z), in_frame(pool, pool.varying.basis * pool.size**0.5).Z
+    grams, share = matmul(hermitian(Z), Z), pool.count / pool.size
+    mean = plan.total(share * grams.sum(0))
+    start = xp.asarray(np.random.default_rng(0).normal(size=directions.size))
+    if directions.gram is None:
+        turn, start = None, directions.weights(directions.matrix(start))
+    else:  # to orthonormal directions, without parameters that say the same thing twice
+        sizes = xp.sqrt(directions.gram.diagonal())
+        sizes = xp.where(sizes > 0, sizes, np.inf)
+        values, vectors = linalg.eigh(directions.gram / sizes / sizes[:, None])
+        kept = values > 1e-12
+        turn, start = xp.where(kept, vectors / xp.sqrt(values), 0) / sizes[:, None], start * kept
+
+    def information(weights: Array) -> Array:
+        change = directions.matrix(weights if turn is None else turn @ weights)
+        result = plan.total(share * matmul(matmul(grams, change), grams).sum(0))
+        if plan.learn_scale:  # less what a change of the scale can stand in for
+            along = (conj(mean) * change).real.sum() * pool.size / xp.maximum(pool.dimension, 1)
+            result = result - along * mean
+        weights = directions.weights(result)
+        return weights if turn is None else weights @ turn
+
+    def is_open(x: Array, image: Array) -> Array:
+        return (x @ x > 1e-14) & (x @ image < LEAST * (x @ x))
+
+    def unsettled(state: Any) -> Array:
+        x, image, _, steps = state
+        return (x @ x > 1e-14) & ~is_open(x, image) & (steps < min(10 * len(x) + 20, 2000))
+
+    def step(state: Any) -> Any:
+        x, image, direction, steps = state
+        change = information(direction)
+        size = (image @ image) / (direction @ change)
+        after = image - size * change
+        turned = after + (after @ after) / (image @ image) * direction
+        return x - size * direction, after, turned, steps + 1
+
+    image = information(start)
+    x, image, _, _ = repeat(unsettled, step, (start, image, image, 0), xp)
+    return ~is_open(x, image)

@@ -1,96 +1,111 @@
-"""The best isotropic prior of one problem, by a global search in the design's eigenbasis."""
+"""The best isotropic prior of each problem, by a global search in its design's eigenbasis."""
 
 import math
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jaxest.core import linalg
-from jaxest.core.arrays import abs2, hermitian
-from jaxest.core.product import matmul, matvec
+from jaxest.core.arrays import abs2, hermitian, is_complex, joined, loop, namespace
+from jaxest.core.product import matmul
 from jaxest.core.rank import CUTOFF
 from jaxest.core.sums import UNROLLED, column_sum, length
-from jaxest.tuning.evidence import Data, Model, deviance
+from jaxest.tuning.evidence import deviance
+from jaxest.tuning.plan import Plan
+from jaxest.tuning.pool import FLOOR
 
 GRID = 24
 FACTORS = 4  # per logarithm on the grid, where they are the cost; more could overflow
 NEWTON_STEPS = 8
 
 
-def best_variance(data: Data, model: Model) -> tuple[Array, Array, Array, Array]:
-    """The variance relative to the scale, the scale, the deviance, and whether it is an optimum."""
-    X, y, q = data.X[0], data.y[0], model.varying
-    flat, logdet = X.shape[1] - q, data.logdet
-    if flat:  # coefficients without a prior are integrated out
-        T = linalg.qr(jnp.column_stack([X[:, q:], X[:, :q], y]))[1]
-        pivots = abs(jnp.diag(T)[:flat])
-        logdet += (
-            2
-            * jnp.log(
-                jnp.where(pivots > 8 * model.eps * abs(X[:, q:]).max(0), pivots, jnp.nan)
-            ).sum()
-        )
-        X, y = T[flat:, flat:-1], T[flat:, -1]
-    gains, squares, rest, is_accurate = _spectrum(X[:q], y)
-    seen, dimension = gains > 0, data.nobs - flat
+class Best(NamedTuple):
+    variance: Array  # relative to the scale
+    typical: Array  # the relative variance that is as large as the noise
+    level: Array  # the root of the scale
+    deviance: Array
+    converged: Array
+    determined: Array
+
+
+def best_variance(X: Array, y: Array, dimension: Array, logdet: Array, plan: Plan) -> Best:
+    """For a batch of triangles. The eigenvalues are on the first axis, for long passes."""
+    xp, q = namespace(X, y), X.shape[-1]
     # The search is on numbers of order 1, whatever the units.
-    top, total = gains.max(), rest + squares.sum()
-    top, unit = jnp.where(top > 0, top, 1), jnp.where(model.learn_scale & (total > 0), total, 1)
-    gains, squares, rest = gains / top, squares / unit, rest / unit
+    unit = length(y) if plan.learn_scale else xp.ones(y.shape[:-1])
+    values, squares, rest, is_accurate = _spectrum(
+        X[..., :q, :], y / xp.where(unit > 0, unit, 1)[..., None]
+    )
+    top = xp.where(values.max(0) > 0, values.max(0), 1)
+    gains, seen, rest = (values / top) ** 2, values > 0, rest + FLOOR**2 * plan.learn_scale
+    count, size = seen.sum(0), xp.maximum(dimension, 1)
 
     def terms(variance: Array, group: int = 1) -> tuple[Array, Array]:
-        totals = 1 + variance * gains
-        factors = totals
+        totals = factors = 1 + variance * gains
         if group > 1:
-            factors = jnp.stack([math.prod(totals[i : i + group]) for i in range(0, q, group)])
-        return column_sum(jnp.log(factors)), rest + column_sum(squares / totals)
+            factors = xp.stack([math.prod(totals[i : i + group]) for i in range(0, q, group)])
+        return column_sum(xp.log(factors)), rest + column_sum(squares / totals)
 
-    def objective(variance: Array, group: int = 1) -> Array:
-        growth, rss = terms(variance, group)
-        return growth + (dimension * jnp.log(rss) if model.learn_scale else rss)
-
-    def slope(u: Array) -> Array:
-        """At the variance expm1(u), which reaches 0 and is logarithmic far from it."""
-        return jax.jvp(lambda u: objective(jnp.expm1(u)), (u,), (jnp.ones_like(u),))[1]
+    def slopes(u: Array) -> tuple[Array, Array]:
+        """Two, at the variance expm1(u), which reaches 0 and is logarithmic far from it."""
+        variance = xp.expm1(u)
+        inverse = 1 / (1 + variance * gains)
+        rates, shares = (1 + variance) * gains * inverse, squares * inverse
+        falls, first = shares * rates, column_sum(rates)
+        second, fall = first - column_sum(rates * rates), column_sum(falls)
+        bend = 2 * column_sum(falls * rates) - fall
+        if not plan.learn_scale:
+            return first - fall, second + bend
+        rss = rest + column_sum(shares)
+        return first - size * fall / rss, second + size * (bend / rss - (fall / rss) ** 2)
 
     # Past this, the prior explains every direction many times over.
-    floor = jnp.where(dimension > seen.sum(), 1e-32, 1e-10) * squares.sum()
-    least = jnp.maximum(rest, floor) / dimension if model.learn_scale else 1
-    spacing = jnp.log1p(10 * jnp.where(seen, (1 + squares / least) / gains, 0).max()) / (GRID - 1)
+    least = xp.where(size > count, rest, xp.maximum(rest, 1e-10)) / size if plan.learn_scale else 1
+    spacing = xp.log1p(10 * xp.where(seen, (1 + squares / least) / gains, 0).max(0)) / (GRID - 1)
 
-    group = FACTORS if q <= UNROLLED else 1
-    values = jax.vmap(lambda i: objective(jnp.exp(i * spacing) - 1, group))(jnp.arange(GRID))
-    u = jnp.where(jnp.isnan(values), jnp.inf, values).argmin() * spacing
+    def look(i: Any, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        growth, rss = terms(xp.exp(i * spacing) - 1, FACTORS if q <= UNROLLED else 1)
+        value = growth + (size * xp.log(rss) if plan.learn_scale else rss)
+        return xp.where(value < best[1], i * spacing, best[0]), xp.fmin(value, best[1])
 
-    def newton(_: Array, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def newton(_: Any, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         low, u, high = bracket
-        first, second = jax.jvp(slope, (u,), (jnp.ones_like(u),))
-        low, high = jnp.where(first < 0, u, low), jnp.where(first < 0, high, u)
+        first, second = slopes(u)
+        low, high = xp.where(first < 0, u, low), xp.where(first < 0, high, u)
         step = u - first / second
-        return low, jnp.where((step >= low) & (step <= high), step, (low + high) / 2), high
+        return low, xp.where((step >= low) & (step <= high), step, (low + high) / 2), high
 
-    bracket = jnp.maximum(u - spacing, 0), u, u + spacing
-    _, u, _ = lax.fori_loop(0, NEWTON_STEPS, newton, bracket)
-    growth, rss = terms(jnp.expm1(u))
-    rss = rss * unit
-    scale = rss / dimension if model.learn_scale else jnp.ones(())
-    total = deviance(logdet + growth, rss, dimension, scale, jnp.iscomplexobj(X))
-    optimal = jnp.where(u == 0, slope(u) > -1e-5, abs(slope(u)) < 1e-5)
-    return jnp.expm1(u) / top, scale, total, optimal & is_accurate & jnp.isfinite(total)
+    zero = xp.zeros((), int)
+    u, _ = loop(zero, GRID, look, (xp.zeros_like(spacing), xp.full_like(spacing, np.inf)))
+    _, u, _ = loop(zero, NEWTON_STEPS, newton, (xp.maximum(u - spacing, 0), u, u + spacing))
+    (growth, rss), slope = terms(xp.expm1(u)), slopes(u)[0]
+    scale = rss / size if plan.learn_scale else xp.ones_like(rss)
+    total = deviance(logdet + growth, rss, size, scale, is_complex(X))
+    optimal = xp.where(u == 0, slope > -1e-5, abs(slope) < 1e-5) & is_accurate & xp.isfinite(total)
+    # Where every direction of the data has the same gain, the prior is just more noise.
+    like_noise = (
+        plan.learn_scale & (count >= dimension) & (xp.where(seen, gains, 1).min(0) > 1 - 1e-5)
+    )
+    level, total = unit * xp.sqrt(scale), total + 2 * size * xp.log(unit)
+    return Best(xp.expm1(u) / top**2, 1 / top**2, level, total, optimal, (count > 0) & ~like_noise)
 
 
 def _spectrum(X: Array, y: Array) -> tuple[Array, Array, Array, Array]:
-    """The eigenvalues of XXᴴ, |y|² along each eigenvector and beyond, and whether those hold.
+    """X's singular values, |y|² along each left vector and beyond them, and whether those hold.
 
     Rotating the columns keeps small ones accurate beside huge ones, so a direction counts as zero
     only if the columns cancel in it.
     """
-    values, V = linalg.svd(X)
-    eps, sizes = jnp.finfo(values.dtype).eps, length(X.T)
-    seen = values > CUTOFF * eps * column_sum(abs(V) * sizes[:, None])
-    U = matmul(X, V) * jnp.where(seen, 1 / values, 0)
-    along = column_sum(jnp.conj(U) * y[: len(X), None])
-    rest = abs2(y[: len(X)] - matvec(U, along)).sum() + abs2(y[len(X) :]).sum()
-    is_accurate = abs(matmul(hermitian(U), U) - jnp.diag(seen.astype(U.dtype))).max() < 1e-6
-    return jnp.where(seen, values**2, 0), abs2(along), rest, is_accurate
+    xp, q, (values, V) = namespace(X, y), X.shape[-1], linalg.svd(X)
+    floor = (
+        CUTOFF * np.finfo(values.dtype).eps * matmul(length(X.mT)[..., None, :], abs(V))[..., 0, :]
+    )
+    values = xp.where(values > floor, values, 0)
+    U = matmul(X, V) * xp.where(values > 0, 1 / values, 0)[..., None, :]
+    along = matmul(hermitian(U), y[..., :q, None])
+    rest = length(joined([y[..., :q] - matmul(U, along)[..., 0], y[..., q:]], -1)) ** 2
+    loss = matmul(hermitian(U), U) - xp.eye(q) * (values > 0)[..., None]
+    is_accurate = length(loss.reshape(*loss.shape[:-2], q * q)) < 1e-6 * q
+    values, squares = (xp.moveaxis(a, -1, 0).copy() for a in (values, abs2(along[..., 0])))
+    return values, squares, rest, is_accurate

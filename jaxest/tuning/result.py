@@ -1,16 +1,33 @@
 """What `tune_prior` returns."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from jaxest.covariance import Covariance, Isotropic
+from jaxest.covariance import Covariance
 from jaxest.fit import Fit
+from jaxest.host.dispatch import run, run_whole
+from jaxest.hypotheses import Contrast, FTest
+from jaxest.inference import tables
 from jaxest.inputs.labels import Names, named_pytree
-from jaxest.inputs.problem import Options, Problem, run_problem
-from jaxest.model import estimates
+from jaxest.tuning import each, pooled
+from jaxest.tuning.mean import LearnedMean
+from jaxest.tuning.members import Learned
+from jaxest.tuning.plan import Plan
+from jaxest.tuning.split import Split
+
+MOST_TESTED = 32  # varying coefficients under a full prior, whose Hessian has q⁴ entries
+
+
+def batch_ndims(rows: Any, mean: Any) -> tuple[int, int]:
+    """Those of a call's reduced rows and of its given mean."""
+    ndim = rows.batch_ndim if isinstance(rows, Split) else rows.y.ndim - 1
+    is_whole = isinstance(rows, Split) and rows.codes is not None
+    return ndim, 0 if mean is None or is_whole else max(0, mean.ndim - 1)
 
 
 @named_pytree
@@ -45,31 +62,98 @@ class Tuned:
     """The optimiser's steps."""
     excluded: Int[Array, "*batch"]
     """How many problems failed, and were left out."""
-    _compressed: Problem
-    _options: Options = dataclasses.field(metadata={"static": True})
+    _rows: Any
+    _given: Any
+    _learned: Learned
+    _plan: Plan = dataclasses.field(metadata={"static": True})
     _names: Names = dataclasses.field(metadata={"static": True})
 
     @property
     def fit(self) -> Fit:
-        """Every problem's posterior under the learned prior, mean and scale. Computed when read."""
-        fit = self.__dict__.get("_fit")
-        if fit is None:
-            learned = self.prior, self.prior_mean, self.scale
-            # Under an outer vmap or scan, the pools' axes lead and the problems' follow.
-            missing = self._compressed.y.ndim - 1 - self.scale.ndim
-            if self.scale.ndim:
-                learned = jax.tree.map(
-                    lambda x: x[(slice(None),) * self.scale.ndim + (None,) * missing], learned
-                )
-            prior, mean, scale = learned
-            problem = self._compressed._replace(
-                noise=Isotropic(scale), prior=prior, prior_mean=mean
+        """Every problem's posterior under the learned prior, mean and scale. Computed when read.
+
+        Its errors include those of the learned mean.
+        """
+        return self._once(Tuned._posteriors)  # type: ignore[no-any-return]
+
+    def contrast(self, c: Any) -> Contrast:
+        """As `Fit.contrast`, for the learned mean, on Satterthwaite's degrees of freedom.
+
+        >>> tuned = jaxest.tune_prior(np.ones((2, 1)), [[1, 2], [5, 4], [8, 9]], method="reml")
+        >>> test = tuned.contrast([1])
+        >>> test.dof.round(3), test.pvalue.round(3)
+        (np.float64(2.0), np.float64(0.14))
+        """
+        return self._mean().contrast(c)
+
+    def f_test(self, C: Any) -> FTest:
+        """As `Fit.f_test`, for the learned mean, on Satterthwaite's degrees of freedom."""
+        return self._mean().f_test(C)
+
+    def conf_int(self, level: float = 0.95) -> Inexact[Array, "*batch p 2"]:
+        """As `Fit.conf_int`, for the learned mean, on Satterthwaite's degrees of freedom."""
+        return self._mean().conf_int(level)
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """As `Fit.to_frame`, with each term's prior variance as `prior_var`.
+
+        From a pool, the rows are the tests of the learned mean, with their `dof`. Otherwise they
+        are those of `fit`.
+        """
+        fit = self._mean() if self._plan.pooled else self.fit
+        frame, shape = fit.to_frame(level), fit.coef.shape
+        variances = tables.concrete(self.prior_cov).diagonal(0, -2, -1).real
+        variances = np.expand_dims(variances, tuple(range(variances.ndim - 1, len(shape) - 1)))
+        columns = {"dof": fit._dof_at(None)} if self._plan.pooled else {}
+        columns["prior_var"] = variances
+        return frame.assign(**{k: np.broadcast_to(v, shape).ravel() for k, v in columns.items()})
+
+    def _once(self, method: Callable[["Tuned"], Any]) -> Any:
+        """Computed for each pool of an outer `vmap`, and kept unless it is traced."""
+        if (value := self.__dict__.get(key := f"{method.__name__}_value")) is None:
+            for _ in range(self.scale.ndim if self._plan.pooled else 0):
+                method = jax.vmap(method)
+            value = method(self)
+            if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+                self.__dict__[key] = value
+        return value
+
+    def _posteriors(self) -> Fit:
+        return Fit(self._estimate(), self._plan.options.axis, self._names)
+
+    def _estimate(self) -> Any:
+        plan, learned = self._plan, self._learned._replace(point=None, frame=None, sensitivity=None)
+        operands, ndims = (self._rows, self._given, learned), batch_ndims(self._rows, self._given)
+        if not plan.pooled:
+            return run(each.posteriors, operands, (*ndims, self.scale.ndim), plan)
+        estimate = run(pooled.posteriors, operands, (*ndims, 0), plan)
+        if self._names.groups is None or self.prior_mean.ndim > 1:  # each group had its own mean
+            return estimate
+        prior = jax.tree.map(lambda x: x[None], (learned, self._given))
+        return estimate._replace(unseen=run(pooled.unseen, prior, 0, plan))
+
+    def _sensitivity(self) -> Any:
+        plan, learned = self._plan, self._learned
+        operands = self._rows, self._given, (learned.point, learned.frame)
+        ndims = *batch_ndims(self._rows, self._given), 0
+        # Outside its `shard_map`, the result holds the whole pool.
+        axes = set(jax.tree.leaves(plan.axes)) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+        return run_whole(pooled.sensitivity, operands, ndims, plan, axis_name=axes and plan.axes)[0]
+
+    def _mean(self) -> LearnedMean:
+        plan, sensitivity = self._plan, self._learned.sensitivity
+        if not plan.pooled:
+            raise ValueError(
+                "Only a pool learns a mean to test. For each problem's tests, use tuned.fit."
             )
-            estimate = run_problem(estimates.estimate, problem, self._options)
-            fit = Fit(estimate, self._options.axis, self._names)
-            if not isinstance(fit.coef, jax.core.Tracer):
-                self.__dict__["_fit"] = fit
-        return fit
+        if plan.family == "full" and plan.varying > MOST_TESTED:
+            raise ValueError(
+                f"Satterthwaite's degrees of freedom take a full prior on at most {MOST_TESTED} "
+                f"coefficients, but this one has {plan.varying}. The errors are in prior_mean_cov."
+            )
+        if sensitivity is None and plan.given < len(plan.order):
+            sensitivity = self._once(Tuned._sensitivity)
+        return LearnedMean.of(self.prior_mean, self._learned, sensitivity, self._names)
 
     def __repr__(self) -> str:
         if isinstance(self.scale, jax.core.Tracer) or not hasattr(self.scale, "shape"):

@@ -82,7 +82,7 @@ def test_pooled_tuning_adds_only_small_sums(problems, mode):
             for s in sums
             for shape in re.findall(r"\[([\d,]+)\]", s)
         )
-        <= 16
+        <= 36  # a triangle from each device
     )
     assert_close(compiled(*arrays), tune(*problems), 1e-5)
 

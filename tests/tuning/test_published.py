@@ -29,7 +29,7 @@ def test_mixed_models(reference_data, data):
         table = table.query(case["subset"]) if "subset" in case else table
         q = len(case["random"].split("+"))
         tuned = jaxest.tune_prior(
-            table.assign(Intercept=1.0)[case["beta_names"]],
+            X := table.assign(Intercept=1.0)[case["beta_names"]],
             table[case["fixed"].split()[0]],
             groups=table[case["group"]],
             prior=case["covariance"],
@@ -54,7 +54,11 @@ def test_mixed_models(reference_data, data):
         for source in case["published"]:
             for name, printed in source["values"].items():
                 if name == "first_group_cond_cov":
-                    assert_printed(tuned.fit.cov[0], printed, 1e-3)
+                    first = X[table[case["group"]] == tuned.fit.groups[0]]
+                    given_mean = jaxest.error_cov(
+                        first.to_numpy(), noise=tuned.scale, prior=tuned.prior
+                    )
+                    assert_printed(given_mean, printed, 1e-3)
                 elif name == "first_group_intercept_blup":
                     assert_printed(tuned.fit.coef[0, 0] - tuned.prior_mean[0], printed, 1e-3)
                 else:

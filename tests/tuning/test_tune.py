@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,33 +19,7 @@ from tests.references import (
     failures_expected,
     normal,
 )
-
-COUNT, N, P = 200, 6, 3
-
-
-def simulate(rng, root, count=COUNT, n=N, dtype=np.float64):
-    X = normal(rng, count, n, len(root), dtype=dtype)
-    X[..., 0] = 1
-    beta = 2 + normal(rng, count, root.shape[1], dtype=dtype) @ root.T
-    return (
-        X,
-        (np.einsum("bnp,bp->bn", X, beta) + normal(rng, count, n, dtype=dtype)).astype(dtype),
-        beta,
-    )
-
-
-def dense_evidence(X, y, prior, mean, scale):
-    """Summed over the batch, with the slope in the prior."""
-    S = X @ prior @ X.conj().mT + scale * np.eye(y.shape[-1])
-    e = (y - X @ mean)[..., None]
-    pull = X.conj().mT @ np.linalg.solve(S, e)
-    slope = pull @ pull.conj().mT - X.conj().mT @ np.linalg.solve(S, X)
-    parts = 1 if np.iscomplexobj(S) else 2
-    terms = (
-        np.linalg.slogdet(parts * np.pi * S)[1]
-        + (e.conj().mT @ np.linalg.solve(S, e)).real[..., 0, 0]
-    )
-    return -terms.sum() / parts, slope.reshape(-1, *prior.shape).mean(0)
+from tests.tuning.references import COUNT, N, P, dense_evidence, dense_mixed, simulate, table
 
 
 def assert_is_a_maximum(tuned, X, y):
@@ -243,7 +219,7 @@ def test_a_full_set_of_dummies_changes_no_prediction(rng, method):
         plain = tune_prior(X[..., :2], y, method=method)
         assert tuned.converged and abs(tuned.fit.coef).max() < 10
         assert_close(tuned.fit.predict(X), plain.fit.predict(X[..., :2]), 1e-5)
-        assert abs(tuned.log_evidence - plain.log_evidence) < (1e-6 if method == "ml" else 2)
+        assert_close(tuned.log_evidence, plain.log_evidence)
 
 
 def test_an_isotropic_prior_on_columns_and_responses_of_any_size(rng):
@@ -275,36 +251,140 @@ def test_an_isotropic_prior_on_columns_and_responses_of_any_size(rng):
 def test_a_run_that_does_not_converge_says_so(rng):
     X, y, _ = simulate(rng, np.eye(P))
     with pytest.warns(jaxest.EstimationWarning, match="did not converge"):
-        assert not tune_prior(X, 0 * y).converged
+        assert not tune_prior(X, y, max_steps=1).converged
     with failures_expected():
         nothing = tune_prior(X, np.nan * y)
     assert not nothing.converged and np.isnan(nothing.prior_cov).all() and nothing.excluded == COUNT
 
 
-@pytest.mark.parametrize("pooled", [True, False])
-def test_derivative_in_the_data(rng, pooled):
+def written(params):
+    return jaxest.Diagonal(jnp.exp(params))
+
+
+def more(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("layout", "arguments"),
+    [
+        ("table", {"varying": [1, 0], "method": "reml"}),
+        ("batch", {"pooled": False, "varying": [0, 1]}),
+        more("batch", {}),
+        more("short", {"varying": [0], "prior": "isotropic", "prior_mean": 1.0}),
+        more("shared", {"varying": [0, 1], "method": "reml", "prior": "diagonal"}),
+        more("complex", {"varying": [0, 1], "method": "reml"}),
+        more("batch", {"varying": [0, 1], "prior": written, "init": np.zeros(2), "noise": 1.0}),
+        more("batch", {"pooled": False, "prior": "diagonal"}),
+    ],
+)
+def test_derivative_in_the_data(rng, layout, arguments):
     """Under vmap and jit with x64 off, against differences in double precision."""
-    X, y, _ = simulate(rng, np.array([[1, 0], [0.5, 1]]), 16, 8)
-    dX, dy = normal(rng, *X.shape), normal(rng, *y.shape)
-    y[0, 0] = np.nan
+    X, y, _ = simulate(rng, np.eye(3) + 0.5, 16, 8, complex if layout == "complex" else float)
+    if layout == "table":
+        X, y, groups = table(rng, 30, (1, 7), 7, 2)
+        arguments = arguments | {"groups": groups}
+    elif layout == "short":
+        X, y, _ = simulate(rng, np.eye(6, 1), 16, 3)
+    X = X[0] if layout == "shared" else X
+    dX, dy = (normal(rng, *a.shape, dtype=a.dtype) for a in (X, y))
+    y.flat[0], mix = np.nan, normal(rng, X.shape[-1])
 
     def total(t):
-        tuned = tune_prior(X + t * dX, y + t * dy, pooled=pooled)
-        value = (
-            tuned.prior_cov.sum((-2, -1))
-            + tuned.prior_mean.sum(-1)
-            + tuned.scale
-            + tuned.log_evidence
-        )
-        return (
-            (np if isinstance(value, np.generic | np.ndarray) else jnp)
-            .where(tuned.converged, value, 0)
-            .sum()
-        )
+        tuned = tune_prior(X + t * dX, y + t * dy, **arguments)
+        xp, fit = np if isinstance(tuned.scale, np.ndarray) else jnp, tuned.fit
+        parts = tuned.params, tuned.prior_mean, tuned.prior_mean_cov, tuned.scale
+        parts += tuned.log_evidence, fit.coef * mix, fit.stderr * mix, fit.rss
+        return xp.stack([xp.where(xp.isnan(part), 0, part).real.sum() for part in parts])
 
     with failures_expected():
         expected = [(total(t + 1e-3) - total(t - 1e-3)) / 2e-3 for t in (0, 0.1)]
-    assert_close(jax.jit(jax.vmap(jax.grad(total)))(jnp.array([0, 0.1])), expected, 1e-3)
+    found = jax.jit(jax.vmap(jax.jacrev(total)))(jnp.array([0, 0.1]))
+    assert_each_close(found, expected, rtol=1e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", [float, complex])
+@pytest.mark.parametrize("sizes", [(1, 6), (9, 14)])  # shorter than the common columns, and longer
+@pytest.mark.parametrize("given", [None, 0.5])
+def test_common_columns_against_the_dense_model(rng, dtype, sizes, given):
+    X, y, groups = table(rng, 25, sizes, 8, 2, dtype)
+    X, w, noise = X[:, ::-1], rng.uniform(0.5, 2, len(y)), rng.uniform(0.5, 2, 25)
+    arguments = {"varying": [7, 6], "method": "reml", "prior_mean": given}
+    arguments |= {} if given is None else {"noise": jaxest.Isotropic(noise)}
+    tuned = tune_prior(X, y, groups=groups, weights=w, **arguments)
+    variances = tuned.scale / w * (1 if given is None else noise[groups])
+    means = (slice(None), 0) if given is None else (slice(6), given * (np.arange(8) >= 6))
+    true = dense_mixed(X, y, groups, tuned.prior_cov, variances, *means)
+    assert tuned.converged and tuned.determined
+    for change in 0.99, 1.01:
+        assert (
+            dense_mixed(X, y, groups, change * tuned.prior_cov, variances, *means).evidence
+            < true.evidence
+        )
+
+    # The same as a batch, whose gaps hold anything.
+    index = np.array([np.resize(np.flatnonzero(groups == g), sizes[1] - 1) for g in range(25)])
+    gaps = np.arange(sizes[1] - 1) >= np.bincount(groups)[:, None]
+    batch = tune_prior(
+        X[index], np.where(gaps, np.nan, y[index]), weights=w[index], nan_policy="omit", **arguments
+    )
+    for own in tuned, batch:
+        assert_close(own.log_evidence, true.evidence)
+        assert_close(own.prior_mean, true.mean, 1e-6)
+        assert_close(own.prior_mean_cov, true.M, 1e-6)
+        assert_close(own.fit.coef, true.coef, 1e-6)
+        assert_close(own.fit.cov, true.cov, 1e-6)
+        assert_close(own.fit.stderr**2, true.cov.diagonal(0, 1, 2).real, 1e-6)
+        residuals = y - (X * true.coef[groups]).sum(1)
+        assert_close(own.fit.rss, np.bincount(groups, abs(residuals) ** 2 / variances), 1e-6)
+
+
+def test_faults_in_a_table_of_short_groups(rng):
+    X, y, groups = table(rng, 40, (2, 5), 8, 1)
+    w, first = np.ones(len(y)), np.unique(groups, return_index=True)[1]
+    X[first[0], 5], y[first[1]], w[first[2]], w[groups == 3] = np.inf, np.nan, -1, 0
+    with pytest.warns(jaxest.EstimationWarning, match="left out"):
+        tuned = tune_prior(X, y, groups=groups, weights=w, varying=[0])
+    clean = tune_prior(X[groups > 3], y[groups > 3], groups=groups[groups > 3], varying=[0])
+    assert tuned.excluded == 4 and tuned.fit.status[:4].tolist() == [3, 3, 4, 0]
+    assert_close(tuned.log_evidence, clean.log_evidence)
+    assert_close(tuned.fit.coef[3:], [clean.prior_mean, *clean.fit.coef], 1e-7)
+
+
+def test_memory_follows_the_table(rng):
+    X, y, groups = table(rng, 2000, (2, 5), 150, 1)
+    tune_prior(X[:500, :9], y[:500], groups=groups[:500] % 200, varying=[0])
+    tracemalloc.start()
+    tuned = tune_prior(X, y, groups=groups, varying=[0])
+    assert np.isfinite(tuned.fit.stderr).all() and tuned.contrast(np.eye(150)).dof.min() > 1000
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 * X.nbytes  # a triangle per group would be 50 times the table
+
+
+def test_a_group_that_was_not_seen_gets_the_prior(rng):
+    X, y, groups = table(rng, 20, (3, 9), 3, 2)
+    tuned = tune_prior(X, y, groups=groups, varying=[0, 1], min_nobs=2)
+    rows, labels, fit = X[:3], [99, 4, -1], tuned.fit
+    means, covs = (
+        np.array([new, seen[4], new])
+        for new, seen in [
+            (tuned.prior_mean, fit.coef),
+            (tuned.prior_cov + tuned.prior_mean_cov, fit.cov),
+        ]
+    )
+    assert_close(fit.predict(rows, groups=labels), (rows * means).sum(1))
+    assert_close(fit.predict_var(rows, groups=labels), np.einsum("mi,mij,mj->m", rows, covs, rows))
+    with pytest.raises(ValueError, match="not among"):
+        tune_prior(X, y, groups=groups % 3, pooled=False).fit.predict(rows, groups=labels)
+
+
+def test_draws_have_the_errors_of_the_mean(rng):
+    X, y, groups = table(rng, 6, (3, 9), 3, 1)
+    fit = tune_prior(X[:, ::-1], y, groups=groups, varying=[2]).fit
+    draws = fit.sample(jax.random.key(0), 20_000)
+    assert_close(draws.mean(0), fit.coef, 0.02)
+    assert_close(np.cov(draws[:, 1].T), fit.cov[1], 0.05)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 import numpy as np
@@ -18,13 +18,12 @@ from jaxest.core import algebra, entries, rank, steps
 from jaxest.core.cpu import target
 from jaxest.core.cpu.lanes import Builder, Lanes, Value, define
 
-F = TypeVar("F", bound=Callable[..., Any])
 _RESULTS = {None: types.void, bool: types.boolean, int: types.int64, float: types.float64}
 _subroutines: Any = weakref.WeakKeyDictionary()  # those that each library has so far
 _loaded: list[Any] = []
 
 
-def subroutine(function: F, attributes: tuple[str, ...] = ("optsize",)) -> F:
+def subroutine[F: Callable[..., Any]](function: F, attributes: tuple[str, ...] = ("optsize",)) -> F:
     """Let kernels call a function, whose annotation gives the type of its result.
 
     It is compiled into its kernel's own library. Numba's `register_jitable` makes a library per
@@ -66,7 +65,7 @@ def subroutine(function: F, attributes: tuple[str, ...] = ("optsize",)) -> F:
     return function
 
 
-def never_inlined(function: F) -> F:
+def never_inlined[F: Callable[..., Any]](function: F) -> F:
     """A subroutine that stays a call."""
     return subroutine(function, ("optsize", "noinline"))
 

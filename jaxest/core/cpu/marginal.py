@@ -16,8 +16,12 @@ from jaxest.core.cpu.worker import advance, join, load_inputs, store_outputs
 from jaxest.core.entries import Part, conj, full
 from jaxest.core.route import cores
 
-WIDEST = 64  # columns. Past that, the library's products are faster.
-FIELDS = {**fields(Field.NUMBERS, "prior columns J S row gram"), "logdet": Field.REALS}
+FIELDS = {**fields(Field.NUMBERS, "L columns Z J U row whitened gram"), "logdet": Field.REALS}
+
+
+def suit(q: int, width: int) -> bool:
+    """Past these, the library's products are faster, or the lanes leave the cache."""
+    return q <= 64 and q * width <= 1 << 14
 
 
 def marginal(shared: Any) -> None:
@@ -30,29 +34,25 @@ def marginal(shared: Any) -> None:
 
 @subroutine
 def _marginal(job: Any) -> None:
-    """`columns` is the transpose of J, so S is formed as its conjugate."""
-    P, columns, S, row, gram = job.prior, job.columns, job.S, job.row, job.gram
-    (width, rows), q, zero = columns.shape, P.shape[0], full(P[0, 0], 0.0)
-    for i in range(rows):
-        for b in range(q):
+    """`columns` is the transpose of [Z J], so U is the triangle of the conjugate of S."""
+    L, columns, U, row, gram = job.L, job.columns, job.U, job.row, job.gram
+    (width, q), zero = columns.shape, full(L[0, 0], 0.0)
+    algebra.set_diagonal(U, 1.0)
+    for b in range(q):
+        for i in range(q):
             total = zero
             for a in range(q):
-                total = total + columns[a, i] * P[a, b]
-            row[b] = conj(total)
-        for j in range(i, rows):
-            total = zero + 1.0 if i == j else zero
-            for b in range(q):
-                total = total + row[b] * columns[b, j]
-            S[i, j] = total
-    algebra.cholesky(S)
-    job.logdet[0] = algebra.log_determinant(S, rows)
-    algebra.divide(columns, S, False)
-    for a in range(width):
-        for b in range(a, width):
+                total = total + columns[a, i] * L[a, b]
+            row[i] = total
+        algebra.rotate_in(U, row, 0)
+    job.logdet[0] = algebra.log_determinant(U, q)
+    algebra.divide(columns, U, False)
+    for a in range(q):
+        for b in range(width):
             total = zero
-            for i in range(rows):
+            for i in range(q):
                 total = total + conj(columns[a, i]) * columns[b, i]
-            gram[a, b], gram[b, a] = total, conj(total)
+            gram[a, b] = total
 
 
 KERNEL = Kernel(5, marginal, FIELDS)
@@ -63,23 +63,27 @@ def run(arrays: Sequence[Any]) -> list[Any]:
 
 
 @functools.lru_cache(16)
-def _job(prior: Layout, J: Layout, cores: int) -> Job:
-    (rows, width), q, dtype = J.shape[-2:], prior.shape[-1], J.dtype
-    batch = np.broadcast_shapes(prior.shape[:-2], J.shape[:-2])
+def _job(L: Layout, Z: Layout, J: Layout, cores: int) -> Job:
+    (q, width), dtype = J.shape[-2:], J.dtype
+    batch = np.broadcast_shapes(L.shape[:-2], Z.shape[:-2], J.shape[:-2])
     operands = {
-        "prior": Operand(prior, INPUT),
+        "L": Operand(L, INPUT),
+        "Z": Operand(Z, INPUT),
         "J": Operand(J, INPUT),
-        "gram": Operand(Layout.dense((*batch, width, width), dtype), OUTPUT),
+        "whitened": Operand(Layout.dense((*batch, q, width), dtype), OUTPUT),
+        "gram": Operand(Layout.dense((*batch, q, q + width), dtype), OUTPUT),
         "logdet": Operand(Layout.dense(batch, np.finfo(dtype).dtype), OUTPUT),
     }
+    transposed = (0, 1), (1, 0)
     values = {
-        "prior": (q, q),
-        "columns": (width, rows),
-        "J": Part("columns", 0, 0, (rows, width), (0, 1), (1, 0)),
-        "S": (rows, rows),
+        "L": (q, q),
+        "columns": (q + width, q),
+        "Z": Part("columns", 0, 0, (q, q), *transposed),
+        **dict.fromkeys(["J", "whitened"], Part("columns", q, 0, (q, width), *transposed)),
+        "U": (q + 1, q),
         "row": (1, q),
-        "gram": (width, width),
+        "gram": (q, q + width),
         "logdet": (1, 1),
     }
-    grid = across_problems(operands, batch, 300 + 3 * rows * width * (width + 10), dtype)
+    grid = across_problems(operands, batch, 300 + 3 * q * (q + width) * (q + 10), dtype)
     return plan(KERNEL, dtype, values, operands, len(batch), grid, cores)

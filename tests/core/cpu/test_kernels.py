@@ -198,14 +198,14 @@ def test_factorisations(rng, dtype, count, n, p):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1::2])
-@pytest.mark.parametrize(
-    ("count", "rows", "width", "q"), [(1, 1, 2, 1), (35, 3, 7, 2), (9, 16, 17, 16), (3, 5, 65, 4)]
-)
-def test_marginal_grams(rng, dtype, count, rows, width, q):
-    P, J = definite(rng, 1, q, dtype=dtype), normal(rng, count, rows, width, dtype=dtype)
-    S = np.eye(rows) + J[..., :q] @ P @ J[..., :q].conj().mT
-    gram, logdet = marginal.constant_grams(guarded(rng, P), guarded(rng, J))
-    assert_close(gram, J.conj().mT @ np.linalg.solve(S, J))
+@pytest.mark.parametrize(("count", "q", "width"), [(1, 1, 1), (35, 3, 7), (9, 16, 17), (2, 65, 4)])
+def test_marginal_whitening(rng, dtype, count, q, width):
+    shapes = (1, q, q), (count, q, q), (count, q, width)
+    L, Z, J = (normal(rng, *shape, dtype=dtype) for shape in shapes)
+    S, both = np.eye(q) + Z @ L @ (Z @ L).conj().mT, np.concatenate([Z, J], -1)
+    rows, gram, logdet = marginal.whiten(*(guarded(rng, a) for a in (L, Z, J)))
+    assert_close(rows.conj().mT @ rows, J.conj().mT @ np.linalg.solve(S, J))
+    assert_close(gram, Z.conj().mT @ np.linalg.solve(S, both))
     assert_close(logdet, np.linalg.slogdet(S)[1])
 
 

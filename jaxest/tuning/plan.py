@@ -1,0 +1,36 @@
+"""What a call of `tune_prior` asks for, beside its arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from jaxest.inputs.problem import Options
+
+
+class Plan(NamedTuple):
+    family: Any  # "isotropic", "diagonal", "full", or a function
+    order: tuple[int, ...]  # the varying coefficients, then the others
+    varying: int
+    pooled: bool
+    given: int  # the means of this many leading coefficients are given, and the others learned
+    reml: bool
+    learn_scale: bool
+    max_steps: int
+    options: Options
+    terms: tuple[Any, ...] | None  # the names of the varying coefficients, for a function
+    axes: Any = ()  # of the mesh that the pool is spread over
+
+    @property
+    def back(self) -> np.ndarray:
+        """The index that restores the caller's order."""
+        return np.argsort(self.order)
+
+    @property
+    def cutoff(self) -> float:
+        """Below this share of its length, what is left of a column is rounding."""
+        return max(32 * float(np.finfo(self.options.dtype).eps), 1e-13)
+
+    def total(self, x: Any) -> Any:
+        """The sum over the pool, of sums over this device's share."""
+        return lax.psum(x, self.axes) if self.axes else x

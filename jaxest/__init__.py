@@ -7,6 +7,7 @@ from jaxest.covariance import AR, Covariance, Dense, Diagonal, Factor, Isotropic
 from jaxest.estimators import error_cov, gain, lmmse, lse, mse, wls
 from jaxest.fit import Fit
 from jaxest.hypotheses import Contrast, FTest
+from jaxest.robust import HAC, Cluster
 from jaxest.rolling import rolling
 from jaxest.status import EstimationError, EstimationWarning, Status
 from jaxest.summary import Summary, summarize
@@ -25,6 +26,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AR",
+    "HAC",
+    "Cluster",
     "Contrast",
     "Covariance",
     "Dense",

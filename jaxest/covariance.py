@@ -20,6 +20,8 @@ from jaxest.core.roots import semidefinite_status, whitening
 from jaxest.core.types import Rows
 from jaxest.model import noise, prior
 
+MOST_LAGS = 20  # that are estimated: each step of the search takes half their square in fits
+
 
 class Covariance:
     """The base of the covariance types.
@@ -276,6 +278,22 @@ class AR(Covariance):
     var: Any = None
     core_axes = {"coefs": 1, "var": 0}
 
+    @staticmethod
+    def estimate(order: int = 1) -> "EstimatedAR":
+        """As the `noise` of `wls`: learn each problem's coefficients by REML. See `Fit.noise`.
+
+        >>> y = np.sin(np.arange(40) / 3) + np.cos(np.arange(40) ** 2)
+        >>> jaxest.wls(np.ones((40, 1)), y, noise=jaxest.AR.estimate(1)).noise.coefs.round(1)
+        array([0.4])
+        """
+        if (
+            type(order) is bool
+            or not isinstance(order, int | np.integer)
+            or not 1 <= order <= MOST_LAGS
+        ):
+            raise ValueError(f"order must be an integer from 1 to {MOST_LAGS}, not {order!r}.")
+        return EstimatedAR(int(order))
+
     def _process(self, dtype: np.dtype) -> autoregression.Process:
         return autoregression.process(
             (_cast if np.iscomplexobj(self.coefs) else _real)(self.coefs, dtype)
@@ -307,6 +325,14 @@ class AR(Covariance):
         columns = H.mT * namespace(H).ones_like(ar.variances[..., :1, None])
         root = jax.vjp(lambda z: autoregression.colour(ar, z), columns)[1](columns)[0].mT
         return finite(var)[..., None, None] * _gram(root), self._status(ar, var)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class EstimatedAR:
+    """What `AR.estimate` returns."""
+
+    order: int
 
 
 def is_correlated(covariance: Covariance | None) -> bool:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from jaxtyping import Array, ArrayLike, Float, Inexact
 
-from jaxest.covariance import AR, Covariance
+from jaxest.covariance import AR, Covariance, EstimatedAR
 from jaxest.fit import Fit
 from jaxest.inputs.checks import (
     Call,
@@ -12,17 +12,20 @@ from jaxest.inputs.checks import (
     check,
     check_choice,
     limit_square,
+    refuse_correlated,
     require_variance,
 )
 from jaxest.inputs.eager import checked_once
 from jaxest.inputs.problem import Problem, run_problem
-from jaxest.model import estimates
 from jaxest.model import gain as filters
-from jaxest.model import groups as grouping
+from jaxest.model import methods
 from jaxest.model.expected_error import expected_error
+from jaxest.model.methods import Method
+from jaxest.robust import HAC, Cluster
 from jaxest.status import reported
 
-Robust = Literal["HC0", "HC1", "HC2", "HC3"] | None
+Robust = Literal["HC0", "HC1", "HC2", "HC3"] | Cluster | HAC | None
+Loss = Literal["squared", "huber"]
 Scale = ArrayLike | Literal["estimate"] | None
 
 
@@ -36,6 +39,7 @@ def lse(
     axis: int = -1,
     scale: Scale = None,
     robust: Robust = None,
+    loss: Loss = "squared",
     groups: Any = None,
     num_groups: int | None = None,
     min_nobs: int | None = None,
@@ -54,7 +58,9 @@ def lse(
         scale: σ². By default, or with `"estimate"`, it is rss / dof.
         robust: Makes `cov` the sandwich estimate, which holds under unequal variances. HC0 weighs
             each row by its squared residual, HC1 by that times nobs / dof, and HC2 and HC3 by that
-            over 1 − leverage and its square.
+            over 1 − leverage and its square. `Cluster` and `HAC` allow for correlated rows too.
+        loss: `"huber"` bounds each row's pull, so that outliers in y move the estimate little.
+            The scale is then estimated from the median size of the residuals.
         groups: A label per row of a long table, or several columns of them. There is one problem
             per label, in the order of `fit.groups`, on a last batch axis.
         num_groups: Says that the labels are 0 to num_groups − 1, so that they can be traced.
@@ -66,7 +72,15 @@ def lse(
            [0. , 1. ]])
     """
     return _least_squares(
-        Problem(X, y, where=where), scale, robust, nan_policy, axis, groups, num_groups, min_nobs
+        Problem(X, y, where=where),
+        scale,
+        robust,
+        loss,
+        nan_policy,
+        axis,
+        groups,
+        num_groups,
+        min_nobs,
     )
 
 
@@ -76,12 +90,13 @@ def wls(
     y: ArrayLike,
     *,
     weights: ArrayLike | None = None,
-    noise: Covariance | ArrayLike | None = None,
+    noise: Covariance | EstimatedAR | ArrayLike | None = None,
     where: ArrayLike | None = None,
     nan_policy: NanPolicy = "propagate",
     axis: int = -1,
     scale: Scale = None,
     robust: Robust = None,
+    loss: Loss = "squared",
     groups: Any = None,
     num_groups: int | None = None,
     min_nobs: int | None = None,
@@ -93,7 +108,8 @@ def wls(
 
     Args:
         weights: Like `y`, and proportional to 1 / variance. A row of weight 0 is excluded.
-        noise: V, as a covariance type. With `where`, kept rows have their marginal covariance.
+        noise: V, as a covariance type or `AR.estimate(order)`. With `where`, kept rows have their
+            marginal covariance.
         scale: σ². By default it is 1 with `noise`, and estimated without.
 
     >>> fit = jaxest.wls(np.ones((2, 1)), [0, 5], noise=jaxest.Diagonal([1, 4]))
@@ -109,6 +125,7 @@ def wls(
         Problem(X, y, weights, where, noise),
         scale,
         robust,
+        loss,
         nan_policy,
         axis,
         groups,
@@ -151,7 +168,7 @@ def lmmse(
     given = Problem(X, y, weights, where, noise, prior, prior_mean)
     call = check(given, nan_policy, axis, ("y", "noise", "prior"), groups, num_groups, min_nobs)
     require_variance(call.problem)
-    return _fit(call)
+    return _fit(call, Method())
 
 
 def error_cov(
@@ -231,24 +248,45 @@ def split_scale(scale: Scale, noise: Any) -> tuple[Any, bool]:
 
 
 def _least_squares(
-    given: Problem, scale: Scale, robust: Robust, nan_policy: str, axis: int, *options: Any
+    given: Problem,
+    scale: Scale,
+    robust: Robust,
+    loss: str,
+    nan_policy: str,
+    axis: int,
+    *options: Any,
 ) -> Fit:
-    check_choice("robust", robust, (None, "HC0", "HC1", "HC2", "HC3"))
+    check_choice("loss", loss, ("squared", "huber"))
+    if not isinstance(robust, Cluster | HAC):
+        check_choice(
+            "robust", robust, (None, "HC0", "HC1", "HC2", "HC3"), "Cluster(labels) or HAC(lags)"
+        )
+    order = given.noise.order if isinstance(given.noise, EstimatedAR) else 0
+    given, huber = given._replace(noise=None) if order else given, loss == "huber"
     scale, estimate = split_scale(scale, given.noise)
-    call = check(given._replace(scale=scale), nan_policy, axis, ("y",), *options)
-    return _fit(call, estimate, robust)
+    cluster = robust if isinstance(robust, Cluster) else None
+    call = check(given._replace(scale=scale), nan_policy, axis, ("y",), *options, cluster=cluster)
+
+    if order and not estimate:
+        raise ValueError(
+            "AR.estimate learns the scale too, so it does not go with a stated scale=."
+        )
+    if huber:
+        refuse_correlated(call.problem, "loss='huber'")
+        for refused, name in (
+            (order, "AR.estimate"),
+            (robust, "robust="),
+            (call.options.dtype.kind == "c", "complex data"),
+        ):
+            if refused:
+                raise ValueError(f"loss='huber' does not go with {name}.")
+    if isinstance(robust, HAC) and robust.lags >= (n := max(1, call.problem.X.shape[-2])):
+        raise ValueError(f"HAC({robust.lags}) needs more rows than lags, but X has {n}.")
+    return _fit(call, Method(estimate, cluster.count or 0 if cluster else robust, huber, order))
 
 
-def _fit(call: Call, estimate_scale: bool = False, robust: Robust = None) -> Fit:
-    (problem, options, names, *_), table = call, grouping.table_of(call)
-    if robust is None:
-        problem = problem if table is None else table.compressed(problem, options)
-        result = run_problem(estimates.estimate, problem, options, estimate_scale)
-    elif table is None:
-        result = run_problem(estimates.with_robust_errors, problem, options, estimate_scale, robust)
-    else:
-        result = table.run(grouping.with_robust_errors, problem, options, estimate_scale, robust)
-    return reported(Fit(result, options.axis, names))  # type: ignore[no-any-return]
+def _fit(call: Call, method: Method) -> Fit:
+    return reported(Fit(methods.run(call, method), call.options.axis, call.names))  # type: ignore[no-any-return]
 
 
 def _before_data(given: Problem, trace: bool) -> Any:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int, Real
 
+from jaxest.covariance import AR
 from jaxest.host.arrays import is_dask, is_jax
 from jaxest.host.dispatch import run
 from jaxest.host.precision import Precise, has_precise, ready_for, rounded
 from jaxest.hypotheses import Contrast, FTest
-from jaxest.inference import members, tables, tails
+from jaxest.inference import members, moderation, tables, tails
 from jaxest.inference.estimate import Estimate
 from jaxest.inputs import combinations
 from jaxest.inputs.groups import Keys
@@ -87,7 +88,7 @@ class Fit:
 
     @property
     def scale(self) -> Float[Array, "*batch"]:
-        """σ² in Σ = σ²V: as stated, or estimated as rss / dof, which is NaN if `dof` is 0."""
+        """σ² in Σ = σ²V: stated, or estimated, by default as rss / dof. It is NaN if `dof` is 0."""
         return self._read(members.scale)
 
     @property
@@ -125,6 +126,29 @@ class Fit:
         if self._estimate.log_evidence is None:
             raise AttributeError("log_evidence needs a prior. Fit with jaxest.lmmse.")
         return self._estimate.log_evidence
+
+    @property
+    def noise(self) -> AR:
+        """From `noise=AR.estimate(order)`: the process, with `scale` as its innovation variance."""
+        if self._estimate.noise is None:
+            raise AttributeError("noise is what wls learns from noise=AR.estimate(order).")
+        return AR(self._estimate.noise, self.scale)
+
+    def moderate(self) -> "Fit":
+        """With a `scale` and `dof` that borrow from the whole batch, as in limma's `eBayes`.
+
+        Each scale moves toward the batch's typical one, as far as the scales resemble each other.
+
+        >>> y = np.random.default_rng(0).normal(size=(1000, 3))
+        >>> jaxest.lse(np.ones((3, 1)), y).moderate().scale.std() < 0.2
+        np.True_
+        """
+        if not self._estimate.scale_is_estimated or self._estimate.sandwich is not None:
+            raise ValueError(
+                "moderate needs a scale that was estimated from squared residuals. It does not go "
+                "with a stated scale or noise, lmmse, robust=, loss='huber', or itself."
+            )
+        return dataclasses.replace(self, _estimate=moderation.moderated(self._estimate))
 
     def predict(self, X: ArrayLike, *, groups: Any = None) -> Inexact[Array, "*batch m"]:
         """The fitted mean Xβ̂ at new rows `(..., m, p)`. The rows come out on the fit's `axis`.
@@ -311,6 +335,8 @@ class Fit:
 
     def _dof_at(self, rows: Any) -> Any:
         """Of the test of each row, or of each term, on a last axis. None for a known scale."""
+        if (dof := self._estimate.test_dof) is not None:
+            return self._parts * self._per_problem(dof)[..., None]
         return self._parts * self.dof[..., None] if self._estimate.scale_is_estimated else None
 
     def _joint_dof(self, rows: Any, rank: Any) -> Any:

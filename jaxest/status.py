@@ -29,6 +29,8 @@ class Status(enum.IntEnum):
     """A negative weight or variance, or an asymmetric or indefinite matrix; the results are NaN."""
     INVALID_LABEL = 5
     """A row in use has a traced label outside 0 to num_groups − 1; the results are NaN."""
+    NOT_CONVERGED = 6
+    """The search for AR coefficients or for Huber's estimate did not end; the results are NaN."""
 
 
 def flag(condition: Array, status: Status) -> Array:
@@ -46,6 +48,7 @@ _CAUSES = {
     Status.NONFINITE: 'NaN or inf is in use; nan_policy="omit" skips rows with NaN',
     Status.INVALID_COVARIANCE: "a negative weight, zero noise, or an invalid covariance",
     Status.INVALID_LABEL: "a row in use has a label outside num_groups; exclude it with where=",
+    Status.NOT_CONVERGED: "the search did not end",
 }
 
 

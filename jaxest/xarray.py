@@ -16,7 +16,7 @@ except ImportError as error:
     raise ImportError('jaxest.xarray needs xarray. Run: pip install "jaxest[xarray]"') from error
 
 from jaxest import estimators
-from jaxest.covariance import Covariance
+from jaxest.covariance import Covariance, EstimatedAR
 from jaxest.fit import Fit
 from jaxest.inputs.combinations import vector
 from jaxest.inputs.containers import read
@@ -160,7 +160,7 @@ class _Layout:
             )
         count = core if isinstance(core, int) else len(core)
         if not isinstance(value, xr.DataArray) or value.ndim == 0:
-            if value is None or isinstance(value, str) or callable(value):
+            if value is None or isinstance(value, str | EstimatedAR) or callable(value):
                 return value
             item = read(name, value)
             is_column = name in ("weights", "where") and item.axes and item.shape[1:] == (1,)
@@ -203,6 +203,8 @@ class _Layout:
             "flag_values": np.array(list(Status), np.int8),
             "flag_meanings": " ".join(status.name.lower() for status in Status),
         }
+        if hasattr(fit, "noise"):
+            variables["noise_coefs"] = (*self.batch, "lag"), fit.noise.coefs
         variables |= others | {"status": (self.batch, fit.status, flags)}
         labelled = [a for a in (self.X, self.y) if isinstance(a, xr.DataArray)]
         coords: dict[Hashable, Any] = {

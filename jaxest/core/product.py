@@ -15,7 +15,7 @@ from jax.interpreters import ad
 from jaxest.core.arrays import hermitian, namespace, total
 from jaxest.core.batches import batch_shape
 from jaxest.core.primitive import BatchedPrimitive
-from jaxest.core.route import Route
+from jaxest.core.route import Route, cores
 from jaxest.core.sums import row_sums
 
 UNROLLED = 16  # terms of a product that are written out
@@ -23,6 +23,7 @@ WRITTEN_OUT = 4  # on a GPU, where more compile slowly, and a reduction is as fa
 RECOMPUTED = 3  # terms of a sum that cost less to repeat than to store
 LARGE = 1024  # entries of a product, past which the CPU's library is faster than those terms
 FUSED = 64  # entries of a product that one loop over a long axis sums
+NARROW, UNTHREADED = 256, 200_000  # multiplications for a row, and for a block of them
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -83,12 +84,28 @@ def _on_host(a: Any, b: Any) -> Any:
     """Where one side is shared, one large product replaces NumPy's many small ones."""
     if math.prod(b.shape[:-2]) == 1 and a.flags.c_contiguous:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        return (rows @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
+        return _tall(rows, b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
     if math.prod(a.shape[:-2]) == 1 and b.shape[-1] == 1:
         return _on_host(np.ascontiguousarray(b.mT), a.mT).mT
     if a.ndim > 2 and a.shape[-3] == b.shape[-1] == 1:  # several vectors for each matrix
         return (b[..., 0] @ a[..., 0, :, :].mT)[..., None]
     return a @ b
+
+
+def _tall(rows: Any, matrix: Any) -> Any:
+    """In blocks that are too small for BLAS to use its threads, unless those are of use.
+
+    After a product they spin, on the cores that the kernels or other chunks need.
+    """
+    height = UNTHREADED // max(matrix.size, 1)
+    if not 8 <= height < len(rows) or (matrix.size > NARROW and cores() > 1):
+        return rows @ matrix
+    result = np.empty((len(rows), matrix.shape[1]), rows.dtype)
+    (count, rest), matrix = divmod(len(rows), height), np.ascontiguousarray(matrix)
+    np.matmul(rows[:rest], matrix, out=result[:rest])
+    blocks, parts = (a[rest:].reshape(count, height, a.shape[1]) for a in (rows, result))
+    np.matmul(blocks, matrix, out=parts)
+    return result
 
 
 def _shape(operands: Any, ndim: int) -> jax.ShapeDtypeStruct:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,8 +33,17 @@ class Route(NamedTuple):
         return data.astype(np.promote_types(data.dtype, np.float64)) if has_double else data
 
 
+_thread = threading.local()
+
+
+def keep_to_one_core() -> None:
+    _thread.has_one_core = True
+
+
 def cores() -> int:
-    """Those that this process may use."""
+    """Those that this process may use, or 1 in a thread that works beside others."""
+    if getattr(_thread, "has_one_core", False):
+        return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.arrays import abs2, conj, total
+from jaxest.core.arrays import abs2, conj, namespace, total
 
 # Like terms, such as an intercept's, round alike, so a sum's error grows in step with its length.
 SHORT = 512  # rows that are summed in one sequence
@@ -67,6 +67,23 @@ def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> l
     blocks, rest = divmod(n, length := n // -(-n // BLOCK))
     sums = part(0, blocks, length)
     return list(map(lax.add, sums, part(n - rest, 1, rest))) if rest else sums
+
+
+def _middle(values: Array, kept: Any) -> Array:
+    xp, n = namespace(values), values.shape[-1]
+    if kept is None:
+        return xp.sort(values, -1)[..., [(n - 1) // 2, n // 2]]
+    ordered, count = xp.sort(xp.where(kept, values, np.inf), -1), kept.sum(-1, keepdims=True)
+    places = xp.broadcast_to(
+        (count - np.array([1, 0], np.int8)).clip(0) // 2, (*ordered.shape[:-1], 2)
+    )
+    return xp.where(count > 0, xp.take_along_axis(ordered, places, -1), 0)
+
+
+def median(values: Array, kept: Any) -> Array:
+    """Over the last axis, of those that are kept or, for None, of all. It is 0 if none is."""
+    pair = _middle(values, kept)
+    return pair[..., 0] / 2 + pair[..., 1] / 2
 
 
 def length(x: Array) -> Array:

@@ -5,13 +5,14 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxest.core.batches import batch_shape
-from jaxest.core.route import CPU
+from jaxest.core.route import CPU, keep_to_one_core
 from jaxest.host.stored import Stored, Window, select
 
 CHUNK_BYTES = 256 << 20  # of arrays that are read where they lie: a fraction of a second's work
@@ -24,16 +25,23 @@ Call = Callable[[list[np.ndarray], int], Any]  # from the arrays and their numbe
 
 
 def in_chunks(
-    call: Call, leaves: list[Any], ndim: int, work: int, equal: bool = False, progress: bool = True
+    call: Call,
+    leaves: list[Any],
+    ndim: int,
+    work: int,
+    equal: bool = False,
+    progress: bool = True,
+    threads: int = 1,
 ) -> Any:
     """`work` is the number of elements that one problem needs beyond its own arrays.
 
-    `equal` chunks all have one of a few shapes, so that they share their compiled code.
+    `equal` chunks all have one of a few shapes, so that they share their compiled code. With
+    `threads`, that many chunks run side by side, for work that NumPy does on one core.
     """
     batch = batch_shape(leaves, ndim)
     if math.prod(batch) > 1 and any(isinstance(leaf, Stored) for leaf in leaves):
-        return _from_storage(call, leaves, batch, work, equal)
-    room = 1 if math.prod(batch) <= 1 else _room(leaves, batch, work, equal)
+        return _from_storage(call, leaves, batch, work, equal, threads)
+    room = 1 if math.prod(batch) <= 1 else -(-_room(leaves, batch, work, equal) // threads)
     if math.prod(batch) <= (1 if equal else room):
         leaves = list(map(np.asarray, leaves))
         return jax.tree.map(lambda result: _own(result, leaves), call(leaves, ndim))
@@ -50,7 +58,7 @@ def in_chunks(
     def solve(window: Window) -> Any:
         return call([chunk(leaf, window) for leaf in leaves], len(merged))
 
-    results = _joined(solve, merged, shape, progress)
+    results = _joined(solve, merged, shape, progress, threads)
     return jax.tree.map(lambda result: _unmerge(result, merged, batch), results)
 
 
@@ -64,7 +72,7 @@ def _own(result: Any, inputs: list[np.ndarray]) -> np.ndarray:
 
 
 def _from_storage(
-    call: Call, leaves: list[Any], batch: tuple[int, ...], work: int, equal: bool
+    call: Call, leaves: list[Any], batch: tuple[int, ...], work: int, equal: bool, threads: int
 ) -> Any:
     """Read blocks that are whole stored pieces, so that each piece is decoded once."""
     ndim = len(batch)
@@ -81,7 +89,7 @@ def _from_storage(
 
     def solve(window: Window) -> Any:
         return in_chunks(
-            call, [select(leaf, window) for leaf in leaves], ndim, work, equal, progress=False
+            call, [select(leaf, window) for leaf in leaves], ndim, work, equal, False, threads
         )
 
     return _joined(solve, batch, tuple(shape.tolist()), progress=True)
@@ -92,13 +100,17 @@ def _joined(
     batch: tuple[int, ...],
     shape: tuple[int, ...],
     progress: bool,
+    threads: int = 1,
 ) -> Any:
     def allocate(part: Any) -> np.ndarray:
         own = (1 if length == 1 else size for length, size in zip(part.shape, batch, strict=False))
         return np.empty((*own, *part.shape[len(batch) :]), part.dtype)
 
     results: Any = None
-    for window, part in _ahead(solve, _windows(batch, shape, progress)):
+    windows = _windows(batch, shape, progress)
+    for window, part in (
+        _ahead(solve, windows) if threads == 1 else _side_by_side(solve, windows, threads)
+    ):
         results = jax.tree.map(allocate, part) if results is None else results
         for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
             # What is shared comes from the first window: a smaller last one may not share it.
@@ -110,15 +122,23 @@ def _joined(
 
 
 def _ahead(
-    solve: Callable[[Window], Any], windows: Iterator[Window]
+    solve: Callable[[Window], Any], windows: Iterator[Window], depth: int = IN_FLIGHT
 ) -> Iterator[tuple[Window, Any]]:
     """Later chunks start before earlier ones are waited for."""
     running: collections.deque[tuple[Window, Any]] = collections.deque()
     for window in windows:
         running.append((window, solve(window)))
-        if len(running) > IN_FLIGHT:
+        if len(running) > depth:
             yield running.popleft()
     yield from running
+
+
+def _side_by_side(
+    solve: Callable[[Window], Any], windows: Iterator[Window], threads: int
+) -> Iterator[tuple[Window, Any]]:
+    with ThreadPoolExecutor(threads, initializer=keep_to_one_core) as pool:
+        for window, future in _ahead(lambda window: pool.submit(solve, window), windows, threads):
+            yield window, future.result()
 
 
 def _windows(batch: tuple[int, ...], shape: tuple[int, ...], progress: bool) -> Iterator[Window]:

@@ -9,11 +9,14 @@ import jax
 import numpy as np
 
 from jaxest.core.primitive import library_settings
+from jaxest.core.route import cores
 from jaxest.host import devices
 from jaxest.host.arrays import for_device, is_dask, native
 from jaxest.host.chunks import in_chunks
 from jaxest.host.precision import has_precise, in_full_precision
 from jaxest.host.stored import with_leading_axes
+
+MOST_THREADS = 8  # more would wait for the interpreter's lock
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,14 @@ def run(
     *static: Any,
     work: int = 0,
     traced: bool = False,
+    threaded: bool = False,
 ) -> Any:
     """Call `function(*operands, *static)`, which treats each problem on its own.
 
     `ndims` is a prefix tree of the operands, with the number of batch axes of each part; the
     function sees them aligned. `work` is the elements that a problem needs beyond its own arrays.
     NumPy arrays reach the function as they are, unless it can only be `traced` by JAX.
+    A `threaded` one spends its time in NumPy, so its chunks run side by side.
     """
     job, leaves, counts = _flatten(function, operands, ndims, static)
     if any(isinstance(leaf, jax.Array) for leaf in leaves):
@@ -56,7 +61,7 @@ def run(
     traced = traced or has_precise(operands)
     if any(map(is_dask, leaves)):
         return _lazily(job, leaves, ndim, work, traced)
-    return _on_host(job, leaves, ndim, work, traced)
+    return _on_host(job, leaves, ndim, work, traced, min(cores(), MOST_THREADS) if threaded else 1)
 
 
 def run_whole(
@@ -106,7 +111,9 @@ def _compiled(
     return job(aligned) if pool is None else job(aligned, pool)
 
 
-def _on_host(job: Job, leaves: list[Any], ndim: int, work: int, traced: bool) -> Any:
+def _on_host(
+    job: Job, leaves: list[Any], ndim: int, work: int, traced: bool, threads: int = 1
+) -> Any:
     def directly(leaves: list[np.ndarray], ndim: int) -> Any:
         with np.errstate(all="ignore"):  # a status reports what matters
             return job.function(*job.tree.unflatten(map(native, leaves)), *job.static)
@@ -115,7 +122,7 @@ def _on_host(job: Job, leaves: list[Any], ndim: int, work: int, traced: bool) ->
         return _compiled(job, (ndim,) * len(leaves), None, None, *map(for_device, leaves))
 
     if not traced:
-        return in_chunks(directly, leaves, ndim, work)
+        return in_chunks(directly, leaves, ndim, work, threads=threads)
     # The evaluation context computes NumPy results even inside a caller's jit.
     with jax.enable_x64(True), jax.core.eval_context():
         return in_chunks(compiled, leaves, ndim, work, equal=True)
@@ -131,7 +138,15 @@ def _lazily(job: Job, leaves: list[Any], ndim: int, work: int, traced: bool) -> 
         )
 
     with jax.enable_x64(True):
-        results, tree = jax.tree.flatten(jax.eval_shape(job, list(map(one_problem, leaves))))
+        shapes = jax.eval_shape(job, list(map(one_problem, leaves)))
+
+    def from_numpy(path: Any, shape: Any) -> Any:
+        """It has none of the `zeros` that carry derivatives."""
+        return None if path[-1:] == (jax.tree_util.GetAttrKey("zeros"),) else shape
+
+    results, tree = jax.tree.flatten(
+        shapes if traced else jax.tree.map_with_path(from_numpy, shapes)
+    )
 
     def signature(arrays: list[Any]) -> str:
         return ",".join(f"({','.join(f'axis{size}' for size in x.shape[ndim:])})" for x in arrays)
@@ -142,7 +157,7 @@ def _lazily(job: Job, leaves: list[Any], ndim: int, work: int, traced: bool) -> 
         return leaf.rechunk(("auto",) * ndim + (-1,) * (leaf.ndim - ndim)) if split else leaf
 
     lazy = dask.array.apply_gufunc(
-        functools.partial(_block, job, ndim, work, traced),
+        functools.partial(_block, job, ndim, work, traced, len(results)),
         f"{signature(leaves)}->{signature(results)}",
         *map(whole_problems, leaves),
         meta=tuple(np.empty(0, x.dtype) for x in results)
@@ -154,7 +169,7 @@ def _lazily(job: Job, leaves: list[Any], ndim: int, work: int, traced: bool) -> 
     return jax.tree.unflatten(tree, lazy if len(results) > 1 else [lazy])
 
 
-def _block(job: Job, ndim: int, work: int, traced: bool, *leaves: np.ndarray) -> Any:
+def _block(job: Job, ndim: int, work: int, traced: bool, count: int, *leaves: np.ndarray) -> Any:
     if any(map(np.ma.is_masked, leaves)):
         raise TypeError(
             "A Dask array has masked blocks that its meta does not declare, so their masks would "
@@ -165,4 +180,5 @@ def _block(job: Job, ndim: int, work: int, traced: bool, *leaves: np.ndarray) ->
         np.broadcast_to(x, batch + x.shape[ndim:])
         for x in jax.tree.leaves(_on_host(job, list(leaves), ndim, work, traced))
     ]
+    assert len(results) == count, "the block and its graph disagree on the members"
     return tuple(results) if len(results) > 1 else results[0]

@@ -55,6 +55,8 @@ def noise_level(fit: Estimate) -> tuple[Array, Array]:
     level = xp.ones_like(fit.rss)
     if isinstance(fit.sandwich, Factored):  # which has the residuals in it already
         return level, known & (fit.dof > 0) & ~xp.isnan(fit.sandwich.factor[..., 0, 0])
+    if fit.level is not None:
+        return finite(fit.level), known & xp.isfinite(fit.level)
     if fit.scale_is_estimated:
         known = known & (fit.dof > 0)
         return xp.where(known, fit.residual_norm, 1) / xp.sqrt(
@@ -68,7 +70,7 @@ def noise_level(fit: Estimate) -> tuple[Array, Array]:
 
 
 def _mark(fit: Estimate, rows: Array | None, value: Array, known: Array) -> Array:
-    undetermined = fit.errors.undetermined(rows) & has_estimate(fit.status)[..., None]
+    undetermined = fit.undetermined(rows) & has_estimate(fit.status)[..., None]
     return namespace(value).where(undetermined, np.inf, or_nan(value, known))
 
 
@@ -116,7 +118,7 @@ def unmarked_covariance(errors: Uncertainty, level: Array | float) -> Array:
 def covariance(fit: Estimate) -> Array:
     xp, (level, known) = namespace(fit.rss), noise_level(fit)
     value = or_nan(unmarked_covariance(fit.errors, level[..., None, None]), known)
-    undetermined = fit.errors.undetermined(None) & has_estimate(fit.status)[..., None]
+    undetermined = fit.undetermined(None) & has_estimate(fit.status)[..., None]
     return xp.where(undetermined[..., None] & xp.eye(value.shape[-1], dtype=bool), np.inf, value)
 
 
@@ -168,7 +170,7 @@ def joint_statistic(fit: Estimate, rows: Array) -> tuple[Array, Array]:
     plain, independent = (
         (size, count) if fit.sandwich is None else _wald(fit.uncertainty, rows, estimates)
     )
-    known = known & valid.all(-1) & ~fit.errors.undetermined(rows).any(-1)
+    known = known & valid.all(-1) & ~fit.undetermined(rows).any(-1)
     negligible = (plain <= ROUNDING * fit.rounding) & (independent > 0)
     # A perfect fit leaves a sandwich of zeros, which has no rank of its own.
     level, size = xp.where(count == 0, 0, level), xp.where(count == 0, plain, size)

@@ -6,7 +6,16 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxest.covariance import AR, Covariance, Diagonal, Isotropic, LowRank, Precision, is_correlated
+from jaxest.covariance import (
+    AR,
+    Covariance,
+    Diagonal,
+    EstimatedAR,
+    Isotropic,
+    LowRank,
+    Precision,
+    is_correlated,
+)
 from jaxest.host.arrays import is_jax, result_dtype
 from jaxest.host.precision import Precise
 from jaxest.host.stored import derived, unmasked
@@ -15,6 +24,7 @@ from jaxest.inputs.groups import Keys
 from jaxest.inputs.labels import Axis, Names
 from jaxest.inputs.matching import ROWS, TERMS, Matcher, Role
 from jaxest.inputs.problem import Options, Problem, batch_ndims, is_wide, map_fields, row_part
+from jaxest.robust import Cluster
 
 COVARIANCE_TYPES = (
     "Isotropic(var), Diagonal(var), Dense(matrix), Factor(L), Precision(matrix) or AR(coefs, var)"
@@ -40,7 +50,9 @@ def check(
     groups: Any = None,
     num_groups: int | None = None,
     min_nobs: int | None = None,
+    *,
     match: Matcher | None = None,
+    cluster: Cluster | None = None,
 ) -> Call:
     """Raise on a wrong shape, type, label or option. Values are not looked at."""
     check_choice("nan_policy", nan_policy, ("propagate", "omit"))
@@ -57,12 +69,17 @@ def check(
         masks += [] if keys.mask is None else [keys.mask]
     elif num_groups is not None:
         raise ValueError("num_groups= needs groups=, with one label per row.")
+    if cluster is not None:
+        own = Keys.of(cluster.labels, n, match, "Cluster(labels)")
+        masks += [] if own.mask is None else [own.mask]
     if masks:
         problem = problem._replace(where=unmasked(problem.where, masks))
     if keys is not None:
         count = None if num_groups is None else check_count("num_groups", num_groups)
         labels, codes = keys.encode(count, problem.where)
         match.with_groups(labels, keys.name)
+
+    clusters = None if cluster is None else _clusters(own, cluster.count, problem.where)
 
     noise, before = given.noise, int(grouped and isinstance(given.noise, Diagonal))
     problem = problem._replace(
@@ -81,7 +98,7 @@ def check(
     _check_combination(problem, axis)
     check_broadcast(row_part(problem) if grouped else problem, tally="the summary")
 
-    traced_labels = codes if isinstance(codes, jax.core.Tracer) else None
+    traced_labels = [a for a in (codes, clusters) if isinstance(a, jax.core.Tracer)]
     dtype = result_dtype(jax.tree.leaves((problem, traced_labels)))
     if isinstance(scale := problem.scale, np.ndarray):  # it must not round to 0, which is valid
         problem = problem._replace(
@@ -95,7 +112,19 @@ def check(
     omit_nan = nan_policy == "omit"
     least = 0 if min_nobs is None else check_count("min_nobs", min_nobs)
     options = Options(dtype, omit_nan, axis, not grouped and is_wide(problem, omit_nan), least)
-    return Call(problem, options, match.names(), match.axis(ROWS), codes)
+    return Call(
+        problem._replace(clusters=clusters), options, match.names(), match.axis(ROWS), codes
+    )
+
+
+def _clusters(keys: Keys, count: int | None, where: Any) -> Any:
+    if count is None and keys.is_traced:
+        raise ValueError(
+            "Traced labels need Cluster(labels, count), with labels from 0 to count − 1."
+        )
+    labels, codes = keys.encode(None if count is None else check_count("count", count), where)
+    # Outside a trace, a row that has no cluster is known to be excluded.
+    return codes if keys.is_traced else np.asarray(codes).clip(max=len(labels.values) - 1).clip(0)
 
 
 def _with_rows(
@@ -151,9 +180,10 @@ def _per_problem(name: str, value: Any, match: Matcher, *core: Role) -> Any:
     return item.values
 
 
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def check_choice(name: str, value: Any, choices: tuple[Any, ...], *others: str) -> None:
     if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        listed = ", ".join([*map(repr, choices), *others])
+        raise ValueError(f"{name} must be one of {listed}, not {value!r}.")
 
 
 def refuse_correlated(problem: Problem, feature: str) -> None:
@@ -231,6 +261,10 @@ def check_covariance(
     """Its own axes lie `along` the rows or the terms."""
     if value is None:
         return None
+    if isinstance(value, EstimatedAR):
+        raise TypeError(
+            f"Only wls takes AR.estimate, as noise=. Here, pass its fit.noise as {role}."
+        )
     if not isinstance(value, Covariance):
         if isinstance(value, str | type) or read(role, value).shape:
             came = (

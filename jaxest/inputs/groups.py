@@ -24,10 +24,10 @@ class Keys(NamedTuple):
     mask: np.ndarray | None  # the rows whose label is masked
 
     @classmethod
-    def of(cls, groups: Any, rows: int, match: Matcher) -> "Keys":
+    def of(cls, groups: Any, rows: int, match: Matcher, name: str = "groups") -> "Keys":
         if isinstance(groups, str) or _are_names(groups, rows):
             raise TypeError(
-                f"groups must hold a label per row, such as table[{groups!r}], not a name."
+                f"{name} must hold a label per row, such as table[{groups!r}], not a name."
             )
         if rows > MOST_ROWS:
             raise ValueError(
@@ -41,9 +41,9 @@ class Keys(NamedTuple):
             own, own_names, axis = _columns(part)
             if shapes := [column.shape for column in own if column.shape != (rows,)]:
                 raise ValueError(
-                    f"groups must label each of the {rows} rows, but it has shape {shapes[0]}."
+                    f"{name} must label each of the {rows} rows, but it has shape {shapes[0]}."
                 )
-            match("groups", Labelled(None, None, (axis,)), ROWS)
+            match(name, Labelled(None, None, (axis,)), ROWS)
             masks += [np.ma.getmaskarray(column) for column in own if np.ma.is_masked(column)]
             columns += [np.asarray(a) if isinstance(a, np.ndarray) else a for a in own]
             names += own_names

@@ -46,6 +46,7 @@ class Problem(NamedTuple):
     true_noise: Any = None
     tally: Any = None  # set where X and y are compressed, along with
     constant: Any = None  # what a column of ones became
+    clusters: Any = None  # each row's, as a code
 
     def precise_members(self) -> tuple[str, ...]:
         return "X", "y", "constant"
@@ -61,7 +62,9 @@ class Options(NamedTuple):
     min_nobs: int = 0
 
 
-CORE_AXES = Problem(X=2, y=1, weights=1, where=1, prior_mean=1, scale=0, tally=0, constant=1)
+CORE_AXES = Problem(
+    X=2, y=1, weights=1, where=1, prior_mean=1, scale=0, tally=0, constant=1, clusters=1
+)
 
 
 def batch_ndims(problem: Problem) -> Problem:
@@ -129,7 +132,12 @@ def batch_of(problem: Problem) -> tuple[int, ...]:
 
 
 def run_problem(
-    function: Callable[..., Any], problem: Problem, options: Options, *static: Any, work: int = 0
+    function: Callable[..., Any],
+    problem: Problem,
+    options: Options,
+    *static: Any,
+    work: int = 0,
+    threaded: bool = False,
 ) -> Any:
     """`function(problem, options, *static)`, which needs that `work` beyond an estimate's."""
     n, p = problem.X.shape[-2:]
@@ -144,5 +152,12 @@ def run_problem(
         if isinstance(problem.noise, AR) and not gaps and not wide and problem.X.ndim == 2:
             work = min(work, 2 * p * p)  # see `noise._through_lags`
     return run(
-        function, (problem,), (ndims,), options, *static, work=work + own_work, traced=traced
+        function,
+        (problem,),
+        (ndims,),
+        options,
+        *static,
+        work=work + own_work,
+        traced=traced,
+        threaded=threaded,
     )

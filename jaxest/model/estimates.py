@@ -3,13 +3,11 @@
 import math
 from typing import Any
 
-import jax
 from jax import Array
 
 from jaxest.core.arrays import constant, namespace, or_nan
 from jaxest.core.solve import solve
 from jaxest.core.types import Solution
-from jaxest.inference import sandwich
 from jaxest.inference.estimate import Estimate, FromResiduals
 from jaxest.inference.uncertainty import Factored, Uncertainty
 from jaxest.inputs.problem import Options, Problem, in_precision
@@ -34,22 +32,13 @@ def of_whitened(
         fit = of_rows(whitened, problem.scale, estimate_scale)
     else:
         fit = _posterior(whitened, problem, options)
-    if not options.min_nobs:
-        return fit
-    xp, few = namespace(fit.status), flag(fit.nobs < options.min_nobs, Status.NO_DATA)
-    status = xp.maximum(fit.status, few)
-    values = {name: getattr(fit, name) for name in ("coef", "rss", "log_evidence")}
-    return fit._replace(
-        status=status, **jax.tree.map(lambda value: or_nan(value, has_estimate(status)), values)
+    return with_enough_rows(fit, options)
+
+
+def with_enough_rows(fit: Estimate, options: Options) -> Estimate:
+    return (
+        fit.flagged(flag(fit.nobs < options.min_nobs, Status.NO_DATA)) if options.min_nobs else fit
     )
-
-
-def with_robust_errors(
-    problem: Problem, options: Options, estimate_scale: bool, kind: str
-) -> Estimate:
-    whitened = whitened_rows(problem, options)
-    fit = of_whitened(whitened, problem, options, estimate_scale)
-    return sandwich.with_robust_errors(fit, whitened.rows, kind)
 
 
 def of_rows(whitened: Whitened, scale: Array | None, estimate_scale: bool) -> Estimate:

@@ -32,20 +32,22 @@ class Table:
     tiling: Tiling
 
     def run(self, function: Callable[..., Any], problem: Problem, *static: Any) -> Any:
-        """`function(problem, codes, segments, tiling, *static)`, on the table as a whole.
-
-        The arguments that have an entry per row are aligned on their batch axes.
-        """
-        rows = row_part(problem)
-        ndims = batch_ndims(rows)
-        ndim = max(jax.tree.leaves(ndims))
-        rows = jax.tree.map(lambda leaf, own: with_leading_axes(leaf, ndim - own), rows, ndims)
-        operands = with_arguments(rows, problem), self.codes, self.segments
+        """`function(problem, codes, segments, tiling, *static)`, on the table as a whole."""
+        operands = aligned(problem), self.codes, self.segments
         return run(function, operands, 0, self.tiling, *static)
 
     def compressed(self, problem: Problem, options: Options) -> Problem:
         """The problem with a triangle per group, and its other arguments as they were."""
         return with_arguments(self.run(compressed, row_part(problem), options), problem)
+
+
+def aligned(problem: Problem) -> Problem:
+    """With as many batch axes in each argument that has an entry per row."""
+    rows = row_part(problem)
+    ndims = batch_ndims(rows)
+    ndim = max(jax.tree.leaves(ndims))
+    rows = jax.tree.map(lambda leaf, own: with_leading_axes(leaf, ndim - own), rows, ndims)
+    return with_arguments(rows, problem)
 
 
 def table_of(call: Call) -> Table | None:

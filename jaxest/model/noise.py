@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -16,10 +17,11 @@ from jaxest.core.arrays import (
     identity_like,
     joined,
     namespace,
+    pad_end,
     tangent_only,
     total,
 )
-from jaxest.core.batches import if_any
+from jaxest.core.batches import if_any, per_problem
 from jaxest.core.compress import compress, whitened
 from jaxest.core.product import matmul
 from jaxest.core.roots import Whitening, whitening, whitening_beside_identity, whitening_of_factor
@@ -132,17 +134,19 @@ def by_filter(rows: Rows, ar: autoregression.Process, may_compress: bool) -> Whi
     rows, (n, p), order = rows.masked(), rows.X.shape[-2:], ar.predictors.shape[-1]
     one_design = rows.X.size == n * p and rows.mask is None
     if may_compress and one_design and ar.status.size >= FILTERS and 3 * (order + 1) * p < n:
-        return _through_lags(rows, ar)
+        compressed = (_through_lags if namespace(*rows) is np else _differentiable)(rows, ar)
+        logdet = namespace(ar.variances).log(ar.variances[..., :order]).sum(-1)
+        return Whitened(compressed, None, logdet.astype(np.finfo(rows.dtype).dtype), rows.nobs())
     return _transformed(rows, lambda a: autoregression.whiten(ar, a, rows.mask), ar.status)
 
 
-def _through_lags(rows: Rows, ar: autoregression.Process) -> Whitened:
+def _through_lags(rows: Rows, ar: autoregression.Process) -> Rows:
     """One design under many filters: every filtered design lies in the span of its lags.
 
     So the lags are compressed once, and each problem filters their few rows.
     """
     xp, (n, p), order = namespace(rows.X), rows.X.shape[-2:], ar.predictors.shape[-1]
-    y, logdet = _apply(rows, rows.y[..., None], lambda a: autoregression.whiten(ar, a, None))
+    y, _ = _apply(rows, rows.y[..., None], lambda a: autoregression.whiten(ar, a, None))
     lags = [rows.X[..., order - j : n - j, :] for j in range(order + 1)]
     lagged = compress(Rows(joined(lags, -1), y[..., order:, 0]), with_ones=True, shared=True)
     taps = [1.0, *xp.moveaxis(-ar.predictors[..., -1, :, None, None], -3, 0)]
@@ -150,13 +154,33 @@ def _through_lags(rows: Rows, ar: autoregression.Process) -> Whitened:
     ones = total(tap * lagged.constant[..., None] for tap in taps)[..., 0]
 
     head = by_filter(Rows(rows.X[..., :order, :], rows.y[..., :order]), ar, False).rows
-    compressed = Rows(
+    return Rows(
         joined([head.X, X.astype(rows.dtype)], -2),
         joined([head.y, lagged.projection], -1),
         status=xp.maximum(lagged.row_status, ar.status),
         constant=joined([head.constant, ones.astype(rows.dtype)], -1),
     )
-    return Whitened(compressed, None, logdet, rows.nobs())
+
+
+@jax.custom_jvp
+def _differentiable(rows: Rows, ar: autoregression.Process) -> Rows:
+    return per_problem(_through_lags(rows, ar), rows.y.ndim - 1)
+
+
+@_differentiable.defjvp
+def _through_lags_jvp(primals: Any, tangents: Any) -> Any:
+    """Of problems filtered whole: a trend's lags depend on each other, but need not stay so."""
+    height = jax.eval_shape(_differentiable, *primals).y.shape[-1]
+
+    def one_by_one(rows: Rows, ar: autoregression.Process) -> Rows:
+        own = compress(by_filter(rows, ar, False).rows)
+        X, y, ones = (
+            pad_end(a, rows.y.ndim - 1, height - own.R.shape[-2])
+            for a in (own.R, own.projection, own.constant)
+        )
+        return per_problem(Rows(X, y, status=own.row_status, constant=ones), rows.y.ndim - 1)
+
+    return jax.jvp(one_by_one, primals, tangents)
 
 
 Transform = Callable[

@@ -10,7 +10,17 @@ import numpy as np
 from jax import Array
 
 from jaxest.core import linalg
-from jaxest.core.arrays import conj, constant, finite, joined, namespace, or_nan, real_diagonal
+from jaxest.core.arrays import (
+    branch,
+    conj,
+    constant,
+    finite,
+    joined,
+    namespace,
+    or_nan,
+    real_diagonal,
+    scan,
+)
 from jaxest.core.primitive import library_settings
 from jaxest.inputs.checks import check_covariance
 from jaxest.inputs.labels import Names
@@ -22,6 +32,9 @@ from jaxest.tuning.families import Directions, Optimum, rough_scale
 from jaxest.tuning.optimiser import Objective, Round, search
 from jaxest.tuning.plan import Plan
 from jaxest.tuning.pool import Pool
+
+LEAPS = 3, 10, 25, 40, 55  # of one parameter at a time
+MOST_LEAPING = 32  # parameters
 
 
 class _Function(NamedTuple):
@@ -70,25 +83,28 @@ class Written:
     def of(cls, init: Any, plan: Plan, dtype: np.dtype) -> "Written":
         leaves, tree = jax.tree.flatten(init)
         own = _Function(
-            plan.family, tree, tuple(x.shape for x in leaves), plan.varying, plan.terms, dtype
+            plan.function, tree, tuple(x.shape for x in leaves), plan.varying, plan.terms, dtype
         )
         vector = joined([leaf.ravel() for leaf in leaves], -1)
-        if namespace(vector) is np:
-            return cls(vector, (), own, own)
-        function, constants = jax.closure_convert(own.__call__, vector)
-        return cls(vector, constants, own, function)
+        if namespace(vector) is jnp:
+            function, constants = jax.closure_convert(own.__call__, vector)
+            return cls(vector, [c.astype(c.dtype) for c in constants], own, function)  # none weak
+        with jax.enable_x64(True), library_settings():
+            if any(
+                isinstance(c, jax.core.Tracer) for c in jax.make_jaxpr(own.__call__)(vector).consts
+            ):
+                raise TypeError("prior closes over traced values, so pass y as a JAX array.")
+        written = cls(vector, (), own, jax.jit(lambda what, *a: what(own, *a), static_argnums=0))
+        if not np.isfinite(written(_value, vector)).all():
+            raise ValueError("prior(init) must be a finite, positive semidefinite covariance.")
+        return written
 
     def __call__(self, what: Callable[..., Array], *arrays: Array) -> Array:
         """`what(function, *arrays)`. From NumPy, only that is compiled."""
         if namespace(*arrays) is jnp:
             return what(lambda vector: self.function(vector, *self.constants), *arrays)
         with jax.enable_x64(True), jax.core.eval_context(), library_settings():
-            return np.asarray(_compiled(what, self.function, *arrays))  # type: ignore[return-value]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(what: Callable[..., Array], function: Any, *arrays: Array) -> Array:
-    return what(function, *arrays)
+            return np.asarray(self.function(what, *arrays))  # type: ignore[return-value]
 
 
 def _value(function: Any, vector: Array) -> Array:
@@ -147,13 +163,35 @@ class Custom:
     def fit(self, pool: Pool) -> Optimum:
         xp, framed, start = namespace(pool.J), in_frame(pool, self.frame), self.written.init
 
+        def best_leap(point: Array, value: Array) -> tuple[Array, Array]:
+            """A nudge cannot leave a plateau, such as that of the logarithm of a tiny variance."""
+
+            def fall(_: None, leap: tuple[Array]) -> tuple[None, Array]:
+                return None, value - self.at(point + leap[0], framed)[0].deviance / pool.size
+
+            units = np.eye(min(self.count, MOST_LEAPING), len(point))
+            leaps = xp.asarray(
+                np.concatenate([sign * size * units for size in LEAPS for sign in (1, -1)])
+            )
+            falls = finite(scan(fall, None, (leaps,)))
+            return leaps[falls.argmax()], falls.max()
+
         def begin(point: Array, last: Array) -> Round:
             evaluation, _ = self.at(point, framed)
             value = evaluation.deviance / pool.size
             # Each round starts from a nudged point. The search comes back to an optimum, but it
             # slides off a saddle, such as a zero that is no maximum.
             done = abs(last - value) < 1e-10 * (1 + abs(value))
-            return Round(_nudged(point), value, done, (point, evaluation))
+            leap, gain = branch(
+                done, lambda: best_leap(point, value), lambda: (0 * point, 0 * value)
+            )
+            stays = ~(gain > 1e-9 * (1 + abs(value)))
+            return Round(
+                xp.where(stays, _nudged(point), point + leap),
+                value,
+                done & stays,
+                (point, evaluation),
+            )
 
         def objective(_: Any) -> Objective:
             def at(point: Array) -> tuple[Array, Array]:

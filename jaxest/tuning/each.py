@@ -68,7 +68,7 @@ def _tune(problem: Problem, prior_mean: Any, init: Any, plan: Plan) -> tuple[dic
     if xp is np and plan.family == "isotropic":
         estimates, outcome = each_isotropic(plan, data)
     else:
-        written = Written.of(init, plan, X.dtype) if callable(plan.family) else None
+        written = Written.of(init, plan, X.dtype) if plan.family == "function" else None
         flat = jax.tree.map(
             lambda a: xp.broadcast_to(a, live.shape + a.shape[live.ndim :]).reshape(
                 live.size, *a.shape[live.ndim :]

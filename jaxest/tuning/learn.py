@@ -67,7 +67,7 @@ def _search(plan: Plan, data: Data, written: Written | None) -> tuple[Estimates,
     family = family_of(plan, pool, written)
     point, frame, evaluation, converged, steps = family.fit(pool)
     determined = identify.is_determined(family.directions(pool), pool, plan)
-    determined = determined & (pool.dimension > 0) & ~pool.learned.null.any()
+    determined = determined & ~pool.learned.null.any()
     outcome = Outcome(converged, steps, determined, point, frame, pool.rounding)
     return _estimates(plan, family, pool, point, frame, evaluation), outcome
 
@@ -108,7 +108,7 @@ def _search_jvp(plan: Plan, primals: Any, tangents: Any) -> Any:
     units = jnp.eye(point.size).reshape(-1, *point.shape)
     hessian, slopes = jax.vmap(lambda unit: linear(unit, *still))(units)
     push, direct = linear(jnp.zeros_like(point), *tangents)
-    spread = spread_of(finite(hessian))
+    spread = spread_of(hessian)
     move = -spread @ (push @ spread)
     # A pool that failed adds nothing to any gradient.
     live = jnp.isfinite(estimates.deviance)

@@ -55,7 +55,7 @@ def status_of(tally: Tally, y: Array, given: Any, plan: Plan) -> Array:
 
 
 def as_covariance(prior: Array, plan: Plan) -> Covariance:
-    return (Dense if callable(plan.family) else Factor if plan.family == "full" else Diagonal)(
+    return (Dense if plan.family == "function" else Factor if plan.family == "full" else Diagonal)(
         prior
     )
 
@@ -79,14 +79,14 @@ def of_tuned(estimates: Estimates, outcome: Outcome, good: Array, plan: Plan) ->
         np.result_type(plan.options.dtype, float),
     )
     level = trailing(estimates.level, relative)
-    if callable(plan.family):  # its prior is absolute, whatever the level
+    if plan.family == "function":  # its prior is absolute, whatever the level
         level = xp.where(level > 0, level, 1)
     own = relative * level if plan.family == "full" else relative * level * level
     prior = extended(own, plan)
     if plan.family == "full":  # a factor keeps the digits that a column of calendar years needs
         cov = prior @ hermitian(prior)
     else:
-        cov = prior if callable(plan.family) else as_diagonal(prior).astype(dtype)
+        cov = prior if plan.family == "function" else as_diagonal(prior).astype(dtype)
     whole = plan.family == "isotropic" and plan.varying == len(plan.order)
 
     limits, axes = np.finfo(plan.options.dtype), tuple(range(good.ndim, relative.ndim))

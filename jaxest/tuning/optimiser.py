@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core import linalg
-from jaxest.core.arrays import joined, namespace, repeat
+from jaxest.core.arrays import finite, joined, namespace, repeat
 
 ROUNDS = 25
 GRADIENT = 1e-8  # on an objective of order 1 per problem
@@ -123,8 +123,9 @@ def _moved(at: _Descent, value: Array, gradient: Array) -> _Descent:
 
 def spread_of(hessian: Array) -> Array:
     """V with VVᵀ the inverse of the Hessian at an optimum, in the directions where it curves."""
-    xp, sizes = namespace(hessian), abs(hessian.diagonal()) ** 0.5
+    xp, hessian = namespace(hessian), finite(hessian)
+    sizes = abs(hessian.diagonal()) ** 0.5
     sizes = xp.where(sizes > 1e-7 * sizes.max(), sizes, np.inf)
     values, vectors = linalg.eigh((hessian + hessian.T) / 2 / sizes / sizes[:, None])
     spread = xp.where(values > 1e-8 * values.max(), vectors / xp.sqrt(values), 0) / sizes[:, None]
-    return xp.where(xp.isfinite(spread), spread, 0)
+    return finite(spread)

@@ -9,7 +9,8 @@ from jaxest.inputs.problem import Options
 
 
 class Plan(NamedTuple):
-    family: Any  # "isotropic", "diagonal", "full", or a function
+    family: str  # "isotropic", "diagonal", "full" or "function"
+    function: Any
     order: tuple[int, ...]  # the varying coefficients, then the others
     varying: int
     pooled: bool

@@ -21,7 +21,7 @@ from jaxest.core.arrays import (
     variation,
 )
 from jaxest.core.compress import compress
-from jaxest.core.product import matmul
+from jaxest.core.product import NARROW, UNTHREADED, matmul
 from jaxest.core.rank import CUTOFF
 from jaxest.core.sums import length
 from jaxest.core.types import Rows
@@ -31,7 +31,6 @@ from jaxest.tuning.plan import Plan
 from jaxest.tuning.split import Split
 
 FLOOR = 2 * CUTOFF * float(np.finfo(float).eps)  # of y's spread: less noise counts as that much
-NARROW, UNTHREADED = 256, 200_000  # multiplications for a row, and for a block of them
 
 
 class Data(NamedTuple):
@@ -76,31 +75,16 @@ def triangle(A: Array, plan: Plan | None = None) -> Array:
     return triangle(plan.total(slots[:, None, None] * R).reshape(-1, len(R)))
 
 
-def _blocks(rows: Array, width: int) -> list[Array]:
-    """Of narrow NumPy rows, each too small a product for BLAS to use its threads.
-
-    Those gain nothing here, and then spin on the cores that the kernels need.
-    """
-    work = rows.shape[-1] * width
-    is_narrow = namespace(rows) is np and work <= NARROW
-    return np.array_split(rows, 1 + len(rows) * work // UNTHREADED) if is_narrow else [rows]  # type: ignore[return-value]
-
-
 def turned(a: Array, matrix: Array) -> Array:
-    """a @ matrix."""
-    rows, shape = a.reshape(-1, len(matrix)), (*a.shape[:-1], matrix.shape[1])
-    if len(blocks := _blocks(rows, shape[-1])) == 1:
-        return (rows @ matrix).reshape(shape)
-    whole = np.empty((len(rows), shape[-1]), np.result_type(a, matrix))
-    for block, part in zip(blocks, np.array_split(whole, len(blocks)), strict=True):
-        np.matmul(block, matrix, out=part)
-    return whole.reshape(shape)  # type: ignore[return-value]
+    """a @ matrix, as one product."""
+    return matmul(a.reshape(-1, len(matrix)), matrix).reshape(*a.shape[:-1], matrix.shape[1])
 
 
 def outer_sum(a: Array) -> Array:
-    """The sum of aaᴴ over the members."""
-    rows = a.mT.reshape(-1, a.shape[1])
-    return total(block.T @ conj(block) for block in _blocks(rows, a.shape[1]))
+    """The sum of aaᴴ over the members. In NumPy it goes by blocks, as narrow products do."""
+    xp, rows = namespace(a), a.mT.reshape(-1, q := a.shape[1])
+    count = 1 + rows.size * q // UNTHREADED if xp is np and q * q <= NARROW else 1
+    return total(block.T @ conj(block) for block in xp.array_split(rows, count))
 
 
 def stacked(upper: Array, count: Any, lower: Array, plan: Plan) -> Array:

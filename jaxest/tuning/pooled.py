@@ -52,7 +52,7 @@ def tune(
 
 def _tune(split: Split, prior_mean: Any, init: Any, plan: Plan) -> tuple[dict[str, Any], Array]:
     xp, p, (data, status) = namespace(split.y), len(plan.order), _data(split, prior_mean, plan)
-    written = Written.of(init, plan, split.X.dtype) if callable(plan.family) else None
+    written = Written.of(init, plan, split.X.dtype) if plan.family == "function" else None
     estimates, outcome = learn(plan, data, written)
     good = plan.total(data.live.sum()) > 0
     mean, factor = (
@@ -77,9 +77,14 @@ def _tune(split: Split, prior_mean: Any, init: Any, plan: Plan) -> tuple[dict[st
 
 def _about(split: Split, mean: Array) -> Split:
     """With X @ mean taken from y. The mean has the batch's axes, and the order of the split."""
-    lower = matvec(split.lower_X, mean) if split.codes is None or len(mean) == 1 else None
-    lower = (split.lower_X * split.owners.spread(mean)).sum(-1) if lower is None else lower
-    lower = lower if split.codes is None else lower.ravel()
+    if split.codes is None:
+        lower = matvec(split.lower_X, mean)
+    else:
+        lower = (
+            namespace(mean).einsum("np,np->n", split.lower_X, split.owners.spread(mean))
+            if len(mean) > 1
+            else matvec(split.lower_X, mean[0])
+        )
     return split._replace(y=split.y - matvec(split.X, mean), lower_y=split.lower_y - lower)
 
 
@@ -165,7 +170,7 @@ def unseen(learned: Learned, prior_mean: Any, plan: Plan) -> Estimate:
     batch = learned.level.shape
     X, y = xp.zeros((*batch, q, p), dtype), xp.zeros((*batch, q), dtype)
     tally = Tally(xp.zeros(batch, np.int32), xp.zeros_like(learned.level), xp.zeros(batch, np.int8))
-    plan = plan._replace(options=plan.options._replace(min_nobs=0))
+    plan = plan._replace(options=plan.options._replace(min_nobs=0, dtype=dtype))
     return posteriors(Split(X, y, X, y, tally), prior_mean, learned, plan)
 
 

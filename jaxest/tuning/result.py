@@ -1,6 +1,7 @@
 """What `tune_prior` returns."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -127,9 +128,10 @@ class Tuned:
         if not plan.pooled:
             return run(each.posteriors, operands, (*ndims, self.scale.ndim), plan)
         estimate = run(pooled.posteriors, operands, (*ndims, 0), plan)
-        if self._names.groups is None or self.prior_mean.ndim > 1:  # each group had its own mean
+        if self._names.groups is None or math.prod(self.prior_mean.shape[:-1]) > 1:  # a mean each
             return estimate
-        prior = jax.tree.map(lambda x: x[None], (learned, self._given))
+        given = None if self._given is None else self._given.reshape(-1)
+        prior = jax.tree.map(lambda x: x[None], (learned, given))
         return estimate._replace(unseen=run(pooled.unseen, prior, 0, plan))
 
     def _sensitivity(self) -> Any:
@@ -137,8 +139,12 @@ class Tuned:
         operands = self._rows, self._given, (learned.point, learned.frame)
         ndims = *batch_ndims(self._rows, self._given), 0
         # Outside its `shard_map`, the result holds the whole pool.
-        axes = set(jax.tree.leaves(plan.axes)) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-        return run_whole(pooled.sensitivity, operands, ndims, plan, axis_name=axes and plan.axes)[0]
+        inside = set(jax.tree.leaves(plan.axes)) <= set(
+            jax.sharding.get_abstract_mesh().manual_axes
+        )
+        return run_whole(
+            pooled.sensitivity, operands, ndims, plan, axis_name=plan.axes if inside else ()
+        )[0]
 
     def _mean(self) -> LearnedMean:
         plan, sensitivity = self._plan, self._learned.sensitivity

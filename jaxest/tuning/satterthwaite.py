@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core import linalg
-from jaxest.core.arrays import abs2, conj, constant, hermitian, namespace, scan
+from jaxest.core.arrays import abs2, conj, constant, finite, hermitian, namespace, scan
 from jaxest.core.product import matmul
 from jaxest.core.sums import length
 from jaxest.tuning.custom import Written
@@ -48,7 +48,8 @@ def sensitivity(
 
     steps = STEP * (0.01 + abs(point.ravel()))
     values = scan(at, None, (xp.concatenate([xp.diag(steps), -xp.diag(steps)]),))
-    slopes = (values[: point.size] - values[point.size :]) / (2 * steps[:, None])
+    # A parameter at the edge of what is valid drops out, as a variance of zero does.
+    slopes = finite(values[: point.size] - values[point.size :]) / (2 * steps[:, None])
     spread = spread_of(slopes[:, : point.size].real)
     root = xp.pad(pool.learned.basis @ centre.mean_factor, [(plan.given, 0), (0, 0)])[plan.back]
     profiled = plan.learn_scale and written is None

@@ -1,5 +1,6 @@
 """`tune_prior`: check the call, compress the data once, and learn from the triangles."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -98,7 +99,7 @@ def tune_prior(
     batch = batch_of(problem) if table is None else (len(table.segments.sizes),)
     pooled = bool(batch) if pooled is None else pooled
     family = _check_family(prior, init, pooled, batch, axis_name is not None)
-    order, q = _varying_first(varying, problem.X.shape[-1], names.terms)
+    order, q = _order_of(varying, problem.X.shape[-1], names.terms)
     if family == "full" and q > MOST_IN_FULL:
         raise ValueError(
             f"A full prior takes at most {MOST_IN_FULL} varying coefficients, but there are {q}. "
@@ -107,7 +108,8 @@ def tune_prior(
     init = jax.tree.map(lambda value: _check_init(value, problem), init)
 
     plan = Plan(
-        family=family,
+        family="function" if callable(family) else family,
+        function=family if callable(family) else None,
         order=order,
         varying=q,
         pooled=pooled,
@@ -129,10 +131,18 @@ def tune_prior(
     else:
         work = (4 if family == "isotropic" else 50) * len(order) ** 2
         traced = family != "isotropic" and not 0 < math.prod(batch) <= ONE_BY_ONE
-        members, status = run(each.tune, operands, ndims, plan, work=work, traced=traced)
+        members, status = run(
+            each.tune,
+            operands,
+            ndims,
+            plan,
+            work=work,
+            traced=traced,
+            threaded=family == "isotropic",
+        )
     out_of_range = members.pop("out_of_range")
     # The result does not keep a function, which may hold anything, and may not pickle.
-    plan = plan._replace(family=callable if callable(family) else family, axes=axis_name or ())
+    plan = plan._replace(function=None, axes=axis_name or ())
     tuned = Tuned(**members, _rows=rows, _given=mean, _plan=plan, _names=names)
     if isinstance(status, np.ndarray) or (is_jax(status) and _is_readable(status)):
         warn(_complaints(tuned, np.asarray(status), np.asarray(out_of_range)))
@@ -148,10 +158,10 @@ def _reduced(problem: Problem, table: grouping.Table | None, plan: Plan) -> Any:
     if plan.pooled:
         return table.run(split.of_table, problem, plan)
     triangles = table.compressed(problem, plan.options)._replace(constant=None)
-    return run_problem(_at_unit_variance, triangles, plan.options)
+    return run_problem(_without_noise, triangles, plan.options)
 
 
-def _at_unit_variance(problem: Problem, options: Options) -> Problem:
+def _without_noise(problem: Problem, options: Options) -> Problem:
     return row_model.at_unit_variance(problem, problem.noise and problem.noise.var)
 
 
@@ -172,7 +182,9 @@ def _check_family(prior: Any, init: Any, pooled: bool, batch: tuple[int, ...], s
     if callable(prior) != (init is not None):
         raise ValueError("A function as prior= and its first parameters as init= go together.")
     if callable(prior):
-        return prior
+        if not jax.tree.leaves(init):
+            raise ValueError("init must hold at least one parameter.")
+        return functools.partial(prior)  # a new object, since what it closes over may have changed
     if not isinstance(prior, str | None) or prior not in (None, "isotropic", "diagonal", "full"):
         raise ValueError(
             f"prior must be 'isotropic', 'diagonal', 'full' or a function, not {prior!r}. "
@@ -185,7 +197,7 @@ def _check_family(prior: Any, init: Any, pooled: bool, batch: tuple[int, ...], s
     return prior or ("full" if pooled else "isotropic")
 
 
-def _varying_first(varying: Any, p: int, terms: Any) -> tuple[tuple[int, ...], int]:
+def _order_of(varying: Any, p: int, terms: Any) -> tuple[tuple[int, ...], int]:
     chosen = np.arange(p) if varying is None else np.atleast_1d(varying)
     if chosen.dtype == bool or isinstance(varying, dict):
         chosen = Matcher(Names(terms), (), "X")("varying", read("varying", varying), TERMS).values

@@ -14,7 +14,7 @@ import zarr
 
 import jaxest
 from jaxest.host import chunks
-from tests.references import assert_close, line, normal
+from tests.references import assert_close, failures_expected, line, normal
 
 
 @pytest.mark.parametrize("storage", ["memory map", "zarr", "hdf5"])
@@ -96,3 +96,53 @@ def test_a_dask_worker_can_die(rng):
     expected = jaxest.lse(X, y)
     assert_close([coef, stderr], [expected.coef, expected.stderr])
     assert_close(fit.compute(scheduler="threads").contrast([1, 1]), expected.contrast([1, 1]))
+
+
+def on_a_table(function, X, y, **keywords):
+    return function(np.tile(X, (len(y), 1)), y.ravel(), groups=np.arange(y.size) // 3, **keywords)
+
+
+LAZY = {
+    "lse": lambda X, y: jaxest.lse(X, y, robust="HC3"),
+    "wls": lambda X, y: jaxest.wls(X, y, noise=jaxest.AR([0.5])),
+    "isotropic": lambda X, y: jaxest.lmmse(X, y, noise=2.0, prior=1.0),
+    "dense": lambda X, y: jaxest.lmmse(X, y, noise=2.0, prior=jaxest.Dense(np.eye(6) + 1)),
+    "precision": lambda X, y: jaxest.lmmse(X, y, noise=2.0, prior=jaxest.Precision(np.eye(6))),
+    "wide": lambda X, y: jaxest.lmmse(np.tile(X, 60), y, noise=2.0, prior=1.0),
+    "groups": lambda X, y: on_a_table(jaxest.lmmse, X, y, noise=2.0, prior=1.0),
+    "summary": lambda X, y: jaxest.summarize(X, y).lmmse(prior=1.0),
+    "windows": lambda X, y: jaxest.rolling(X, y, window=8),
+    "pooled": lambda X, y: jaxest.tune_prior(X, y, varying=[1, 0]).fit,
+    "each": lambda X, y: jaxest.tune_prior(X, y, pooled=False).fit,
+    "short groups": lambda X, y: on_a_table(jaxest.tune_prior, X, y, varying=[0]).fit,
+}
+
+
+@pytest.mark.parametrize("name", LAZY)
+def test_each_lazy_member_is_that_from_numpy(rng, name):
+    X, y = rng.normal(size=(12, 6)), rng.normal(size=(40, 12))
+    with failures_expected():
+        lazy, eager = (LAZY[name](X, a) for a in (dask.array.from_array(y, (15, 12)), y))
+        computed = lazy.compute()
+    for member in "coef", "stderr", "nobs", "rank", "dof", "cond", "rss":
+        for fit in lazy, computed:
+            assert_close(np.asarray(getattr(fit, member)), getattr(eager, member), 1e-6, nan=True)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"loss": "huber"},
+        {"noise": jaxest.AR.estimate()},
+        {"robust": jaxest.HAC(3)},
+        {"robust": "HC2"},
+    ],
+    ids=str,
+)
+def test_chunks_side_by_side(rng, monkeypatch, keywords):
+    X, y = normal(rng, 200, 6), normal(rng, 200, 7, 301)
+    keywords = {"weights": None if "noise" in keywords else np.ones(200), "axis": 0} | keywords
+    some = jaxest.wls(X, y[:, 6, -3:], **keywords).stderr
+    for size in 1 << 22, 1 << 18:
+        monkeypatch.setattr(chunks, "COPY_BYTES", size)
+        assert_close(jaxest.wls(X, y, **keywords).stderr[6, -3:], some, 1e-7)

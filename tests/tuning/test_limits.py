@@ -1,5 +1,6 @@
 """Degenerate and extreme data."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -135,3 +136,57 @@ def test_a_stated_scale_beyond_single_precision(xp, scale):
     with failures_expected():
         fit = jaxest.lse(xp.ones((4, 1), "f4"), xp.ones(4, "f4"), scale=scale)
     assert not fit.ok and np.isnan(fit.stderr).all()
+
+
+@pytest.mark.parametrize("method", ["ml", "reml"])
+@pytest.mark.parametrize("count", [2, 6])
+def test_a_mean_that_fits_every_group_leaves_the_prior_open(rng, method, count):
+    groups = np.arange(count).repeat(20)
+    X, y = np.eye(count)[groups], 3 * normal(rng, count)[groups] + normal(rng, len(groups))
+    X[:, 0] = 1
+    with pytest.warns(jaxest.EstimationWarning, match="undetermined"):
+        assert not tune_prior(X, y, groups=groups, varying=[0], method=method).determined
+    assert tune_prior(X[:, :-1], y, groups=groups, varying=[0], method=method).determined
+
+
+def test_a_sample_of_a_large_pool_does_not_pass_for_it(rng):
+    X = np.linalg.qr(normal(rng, 1000, 3, 3))[0]
+    with pytest.warns(jaxest.EstimationWarning, match="undetermined"):
+        assert not tune_prior(X, 2 * normal(rng, 1000, 3)).determined
+
+
+def test_a_function_from_far_off_and_as_it_changes(rng):
+    (X, y, _), units = simulate(rng, np.eye(3), 40), np.ones(3)
+
+    def prior(params):
+        return jaxest.Diagonal(jnp.exp(params) * units)
+
+    best = tune_prior(X, y, prior="diagonal")
+    for units[:] in [1, 1, 1], [1e-12, 1e-12, 1e-12], [1, 1e-10, 1]:
+        tuned = tune_prior(X, y, prior=prior, init=np.zeros(3))
+        assert tuned.converged
+        assert_close(np.exp(tuned.params) * units, best.params, 1e-5)
+
+
+def test_a_function_that_can_be_invalid(rng):
+    X, y = normal(rng, 40, 6, 3), normal(rng, 40, 6)
+    with failures_expected():
+        assert np.isfinite(
+            tune_prior(X, y, prior=jaxest.Diagonal, init=np.ones(3)).conf_int()
+        ).all()
+    with pytest.raises(ValueError, match="semidefinite"):
+        tune_prior(X, y, prior=jaxest.Diagonal, init=-np.ones(3))
+
+
+@pytest.mark.exhaustive
+def test_a_function_that_closes_over_a_traced_value(rng):
+    X, y, _ = simulate(rng, np.eye(3), 40)
+
+    def evidence(s, y):
+        prior = lambda x: jaxest.Diagonal(jnp.exp(x) * s ** jnp.arange(3))  # noqa: E731
+        return tune_prior(X.astype(y.dtype), y, prior=prior, init=0.0).log_evidence
+
+    expected = (evidence(0.801, y) - evidence(0.799, y)) / 0.002
+    assert_close(jax.grad(evidence)(0.8, jnp.asarray(y)), expected, 1e-3)
+    with pytest.raises(TypeError, match="pass y as a JAX array"):
+        jax.grad(evidence)(0.8, y)

@@ -1,0 +1,1 @@
+"""Estimate autoregressive noise per problem, by REML."""

@@ -1,0 +1,130 @@
+"""Huber's M-estimate by reweighted least squares, with the defaults of statsmodels' `RLM`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxest.core.arrays import constant, finite, namespace, or_nan, tangent_only
+from jaxest.core.compress import compress
+from jaxest.core.product import matvec
+from jaxest.core.solve import solve
+from jaxest.core.sums import length, median
+from jaxest.core.types import Rows, used, weighted
+from jaxest.inference import members
+from jaxest.inference.estimate import Estimate
+from jaxest.inference.uncertainty import Factored
+from jaxest.model.iteration import until_done
+from jaxest.status import Status, flag, has_estimate
+
+BOUND = 1.345  # on a row's pull, in noise levels: 95% efficiency under normal noise
+QUARTILE = 0.6744897501960817  # the median size of a standard normal value
+TOLERANCE = 1e-8  # on the last change of the fitted values, in noise levels
+MOST_STEPS = 1000
+
+
+class _Data(NamedTuple):
+    X: Array  # X and y are multiplied by the roots of the weights
+    y: Array
+    kept: Any
+    level: Any  # if it is stated
+    R: Array  # X's triangle, over the root of the number of rows
+    sizes: Array  # of its columns
+    tolerance: Array
+
+    def rounding(self, coef: Array) -> Array:
+        """Of a residual."""
+        limits = np.finfo(coef.dtype)
+        return limits.eps * namespace(coef).einsum("...j,...j", self.sizes, abs(coef))
+
+    def level_and_bound(self, coef: Array, sizes: Array) -> tuple[Array, Array]:
+        level = median(sizes, self.kept) / QUARTILE if self.level is None else self.level
+        least = 8 * constant(self.rounding(coef)) + np.finfo(coef.dtype).tiny
+        return level, namespace(coef).maximum(BOUND * level, least)[..., None]
+
+
+def estimate(plain: Estimate, rows: Rows) -> Estimate:
+    """From the least squares fit of those rows."""
+    xp, real, live = namespace(plain.coef), plain.rss.dtype, has_estimate(plain.status)
+    data, dof = _data(plain, rows), plain.dof
+    fixed = jax.tree.map(constant, data)
+    start = finite(constant(plain.coef))
+    coef, done = until_done(_reweighted, start, fixed, ~live | (dof <= 0), MOST_STEPS)
+    coef = finite(coef)
+    coef = coef if xp is np else coef + _change(coef, data)
+
+    residuals = data.y - matvec(data.X, coef)
+    level, bound = data.level_and_bound(coef, abs(residuals))
+    nobs, norm = xp.maximum(plain.nobs, 1).astype(real), length(residuals)
+    # Huber's own covariance, with his correction for small samples. Excluded rows hold zeros.
+    share = xp.maximum(nobs - (abs(residuals) > bound).sum(-1).astype(real), 1) / nobs
+    correction = 1 + plain.rank.astype(real) / nobs * (1 - share) / share
+    spread = length(xp.clip(residuals, -bound, bound)) / xp.sqrt(xp.maximum(dof, 1))
+    variance = 1 if plain.variance is None else xp.where(live, plain.variance, 1)
+    estimated = plain.scale_is_estimated
+    fit = plain._replace(
+        coef=coef,
+        rss=norm**2 / variance,
+        residual_norm=norm,
+        rounding=fixed.rounding(constant(coef)) * nobs**0.5,
+        scale=or_nan(level**2 / variance, xp.broadcast_to(dof > 0, live.shape))
+        if estimated
+        else plain.scale,
+        level=xp.where(dof > 0, correction * spread / share, np.nan),
+        test_dof=dof.clip(0) if estimated else None,
+    )
+    return fit.flagged(flag(~done, Status.NOT_CONVERGED))
+
+
+def _data(plain: Estimate, rows: Rows) -> _Data:
+    xp, w, eps = namespace(plain.coef), rows.weight(), np.finfo(rows.dtype).eps
+    X, y, kept = finite(rows.X), finite(rows.y).astype(rows.dtype, copy=False), None
+    if w is not None:
+        kept = (w > 0) & xp.isfinite(w)
+        root = xp.where(kept, xp.sqrt(xp.where(kept, w, 1)), 0)
+        X, y = root[..., None] * X, weighted(root, used(root, y))
+    R = compress(Rows(constant(X), xp.zeros_like(X[..., 0]))).R
+    R = R / xp.sqrt(xp.maximum(plain.nobs, 1).astype(R.dtype))[..., None, None]
+    level = None if plain.scale_is_estimated else members.noise_level(plain)[0]
+    tolerance = xp.maximum(TOLERANCE, xp.fmin(4 * eps * finite(plain.cond).clip(min=4), eps**0.5))
+    return _Data(X, y, kept, level, R, length(R.mT), tolerance)
+
+
+def _reweighted(coef: Array, data: _Data) -> tuple[Array, Array]:
+    xp, sizes = namespace(coef), abs(data.y - matvec(data.X, coef))
+    level, bound = data.level_and_bound(coef, sizes)
+    rows = Rows(data.X, data.y, bound / xp.maximum(sizes, bound))
+    new = solve(rows, wanted=("coef",))[0].coef
+    moved = length(xp.einsum("...ij,...j", data.R, new - coef))
+    return new, moved <= data.tolerance * level + 4 * data.rounding(coef)
+
+
+def _change(coef: Array, data: _Data) -> Array:
+    """Zeros with the estimate's derivative. It is linear in the bound until a row crosses it."""
+    xp, fixed = namespace(coef), jax.tree.map(constant, data)
+    residuals = data.y - matvec(data.X, coef)
+    level, bound = fixed.level_and_bound(coef, abs(constant(residuals)))
+    inside = abs(residuals) <= bound
+    inner, _ = solve(Rows(fixed.X, fixed.y * 0, mask=inside))
+    F = Factored(inner.factor, inner.rank, None).root(None)
+
+    def response(X: Array, pulls: Array) -> Array:
+        return matvec(F, matvec(F.mT, matvec(X.mT, pulls)))
+
+    signs = xp.where(inside, 0, xp.sign(constant(residuals)))
+    direct = tangent_only(response(data.X, xp.where(inside, residuals, signs * bound)))
+    per_level = response(fixed.X, BOUND * signs)
+    if data.level is not None:
+        return direct + per_level * tangent_only(data.level)[..., None]
+
+    def level_at(residuals: Array) -> Array:
+        return median(abs(residuals), data.kept) / QUARTILE
+
+    feedback = jax.jvp(level_at, (constant(residuals),), (matvec(fixed.X, per_level),))[1]
+    gain = finite(1 / (1 + feedback))
+    return (
+        direct
+        + per_level
+        * (gain * tangent_only(level_at(residuals - matvec(fixed.X, direct))))[..., None]
+    )

@@ -15,12 +15,12 @@ import jax
 import numpy as np
 
 import jaxest
-from bench import core, measure, posteriors, report, sweep, workloads
+from bench import core, measure, noise, posteriors, report, sweep, workloads
 from bench.data import Draw
 
 SUITES = {
     suite.__name__: suite
-    for suite in (*core.SUITES, *posteriors.SUITES, sweep.sweep, *workloads.SUITES)
+    for suite in (*core.SUITES, *posteriors.SUITES, sweep.sweep, *workloads.SUITES, *noise.SUITES)
 }
 ACCELERATOR_SUITES = ("small", "medium", "weighted", "lmmse", "numpy", "pooled")
 # Input elements per case on a CPU, shapes per suite, and seconds of timing per contender.

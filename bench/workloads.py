@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -73,23 +72,26 @@ def _dense_deviance(X: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.array([total])
 
 
-def _lme4(X: np.ndarray, y: np.ndarray, groups: np.ndarray, q: int) -> Callable[[], SelfTimed]:
-    """For a table whose first column is the intercept, and whose first q columns vary."""
-    if shutil.which("Rscript") is None:
-        raise FileNotFoundError("R with lme4 is not installed; Debian has it as r-cran-lme4")
-    terms = ["1", *(f"V{j + 2}" for j in range(1, X.shape[1]))]
-    formula = f"V1 ~ {' + '.join(terms)} + ({' + '.join(terms[:q])} | V2)"
+def in_r(script: str, numbers: np.ndarray, *arguments: Any) -> Callable[[], SelfTimed]:
+    """The script gets a file of the numbers first. It prints its answer, and then its time."""
 
     @functools.cache
     def call() -> SelfTimed:
         with tempfile.TemporaryDirectory() as folder:
-            np.stack([y, groups, *X.T[1:]]).tofile(path := Path(folder, "columns"))
-            script, width = LME4.replace("\n", ";")[1:], str(X.shape[1] + 1)
-            output = subprocess.check_output(["Rscript", "-e", script, path, width, formula])
-        deviance, seconds = map(float, output.split())
-        return SelfTimed([deviance], seconds)
+            numbers.tofile(path := Path(folder, "numbers"))
+            command = ["Rscript", "-e", script.strip().replace("\n", ";"), path, *arguments]
+            *answer, seconds = map(float, subprocess.check_output(list(map(str, command))).split())
+        return SelfTimed(answer, seconds)
 
     return call
+
+
+def _lme4(X: np.ndarray, y: np.ndarray, groups: np.ndarray, q: int) -> Callable[[], SelfTimed]:
+    """For a table whose first column is the intercept, and whose first q columns vary."""
+    terms = ["1", *(f"V{j + 2}" for j in range(1, X.shape[1]))]
+    formula = f"V1 ~ {' + '.join(terms)} + ({' + '.join(terms[:q])} | V2)"
+
+    return in_r(LME4, np.stack([y, groups, *X.T[1:]]), X.shape[1] + 1, formula)
 
 
 def pooled(draw: Draw) -> Iterator[Case]:
@@ -268,51 +270,33 @@ def tensor(draw: Draw) -> Iterator[Case]:
     yield Case(f"{count}×65×7", count, contenders, expected, 1e-9, {"DIPY": 20}, signal.nbytes)
 
 
+def nilearn(X: np.ndarray, Y: np.ndarray, noise_model: str) -> Callable[[], Any]:
+    from nilearn.glm.first_level import run_glm
+
+    def call() -> np.ndarray:
+        labels, results = run_glm(Y, X, noise_model=noise_model)
+        return np.array(
+            [
+                results[label].theta[:, (labels[:k] == label).sum()]
+                for k, label in enumerate(labels[:10])
+            ]
+        )
+
+    return call
+
+
 def glm(draw: Draw) -> Iterator[Case]:
-    """Voxels of 200 scans and 12 regressors, time first: plain, then with AR(1) noise per voxel."""
+    """Voxels of 200 scans and 12 regressors, time first."""
     count = draw.scaled(200_000) * draw.growth
     X = draw.normal((200, 12), float)
     Y = np.ascontiguousarray(draw.responses(X, count).T)
 
-    def nilearn(noise_model: str) -> Callable[[], Any]:
-        from nilearn.glm.first_level import run_glm
-
-        def call() -> np.ndarray:
-            labels, results = run_glm(Y, X, noise_model=noise_model)
-            return np.array(
-                [
-                    results[label].theta[:, (labels[:k] == label).sum()]
-                    for k, label in enumerate(labels[:10])
-                ]
-            )
-
-        return call
-
     expected, size = reference(X, Y.T), Y.nbytes
-    contenders = [ours(lambda: jaxest.lse(X, Y, axis=0)), peer("nilearn", lambda: nilearn("ols"))]
+    contenders = [
+        ours(lambda: jaxest.lse(X, Y, axis=0)),
+        peer("nilearn", lambda: nilearn(X, Y, "ols")),
+    ]
     yield Case(f"{count}×200×12", count, contenders, expected, 1e-10, {"nilearn": 3}, size)
-
-    def lag_one(Y: np.ndarray, coef: np.ndarray) -> np.ndarray:
-        r = Y - X @ coef.T
-        return np.einsum("tv,tv->v", r[1:], r[:-1]) / np.einsum("tv,tv->v", r, r)
-
-    def autoregressive() -> jaxest.Fit:
-        """Like `run_glm`, it first estimates the coefficients from the plain fit's residuals."""
-        coef, step = jaxest.lse(X, Y, axis=0).coef, 2000
-        a = np.concatenate(
-            [lag_one(Y[:, k : k + step], coef[k : k + step]) for k in range(0, count, step)]
-        )
-        return jaxest.wls(X, Y, axis=0, noise=jaxest.AR(a[:, None]))
-
-    lags = abs(np.subtract.outer(range(200), range(200)))
-    roots = np.linalg.cholesky(lag_one(Y[:, :10], expected[:10])[:, None, None] ** lags)
-    expected = reference(
-        np.linalg.solve(roots, X), np.linalg.solve(roots, Y.T[:10, :, None])[..., 0]
-    )
-    contenders = [ours(autoregressive), peer("nilearn AR(1)", lambda: nilearn("ar1"))]
-    yield Case(
-        f"{count}×200×12, AR(1)", count, contenders, expected, 1e-10, {"nilearn AR(1)": 5}, size
-    )
 
 
 def inference(draw: Draw) -> Iterator[Case]:

@@ -17,6 +17,7 @@ from jaxest.host.stored import Stored, Window, select
 
 CHUNK_BYTES = 256 << 20  # of arrays that are read where they lie: a fraction of a second's work
 COPY_BYTES = 4 * CPU.chunk_bytes  # of those that are copied, and of temporaries
+THREAD_BYTES = 32 << 20  # of each of those that run side by side, which share the interpreter
 BLOCK_BYTES = 64 << 20  # read from storage at a time
 IN_FLIGHT = 1  # chunks on the device while the next one is copied
 PATIENCE = 2.0  # seconds before a progress bar appears
@@ -41,7 +42,7 @@ def in_chunks(
     batch = batch_shape(leaves, ndim)
     if math.prod(batch) > 1 and any(isinstance(leaf, Stored) for leaf in leaves):
         return _from_storage(call, leaves, batch, work, equal, threads)
-    room = 1 if math.prod(batch) <= 1 else -(-_room(leaves, batch, work, equal) // threads)
+    room = 1 if math.prod(batch) <= 1 else _room(leaves, batch, work, equal, threads)
     if math.prod(batch) <= (1 if equal else room):
         leaves = list(map(np.asarray, leaves))
         return jax.tree.map(lambda result: _own(result, leaves), call(leaves, ndim))
@@ -198,7 +199,9 @@ def _unmerge(result: np.ndarray, merged: tuple[int, ...], batch: tuple[int, ...]
     return result.reshape(*shape, *result.shape[len(merged) :])
 
 
-def _room(leaves: list[np.ndarray], batch: tuple[int, ...], work: int, copied: bool) -> int:
+def _room(
+    leaves: list[np.ndarray], batch: tuple[int, ...], work: int, copied: bool, threads: int
+) -> int:
     """How many problems make a chunk."""
     total = math.prod(batch)
     own = [leaf for leaf in leaves if math.prod(leaf.shape[: len(batch)]) > 1]
@@ -206,6 +209,7 @@ def _room(leaves: list[np.ndarray], batch: tuple[int, ...], work: int, copied: b
     each = sum(leaf.nbytes for leaf in own) // total + 8 * work + 1
     converted = any(not leaf.dtype.isnative or leaf.dtype.char not in "?bfdFD" for leaf in own)
     budget = min(COPY_BYTES, CHUNK_BYTES) if copied or converted or work else CHUNK_BYTES
+    budget = THREAD_BYTES if threads > 1 else budget
     budget = CHUNK_BYTES if copied and jax.default_backend() != "cpu" else budget
     # Every chunk factors what is shared again, so a chunk is large beside that.
     least = max(budget // 32, min(64 * shared, 256 << 20), each) // each

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import constant, finite, namespace, or_nan, tangent_only
+from jaxest.core.arrays import constant, finite, namespace, or_nan, pad_end, tangent_only
 from jaxest.core.compress import compress
 from jaxest.core.product import matvec
 from jaxest.core.solve import solve
@@ -21,7 +21,7 @@ from jaxest.status import Status, flag, has_estimate
 BOUND = 1.345  # on a row's pull, in noise levels: 95% efficiency under normal noise
 QUARTILE = 0.6744897501960817  # the median size of a standard normal value
 TOLERANCE = 1e-8  # on the last change of the fitted values, in noise levels
-MOST_STEPS = 1000
+ACCELERATED, MOST_STEPS = 20, 1000
 
 
 class _Data(NamedTuple):
@@ -50,8 +50,9 @@ def estimate(plain: Estimate, rows: Rows) -> Estimate:
     data, dof = _data(plain, rows), plain.dof
     fixed = jax.tree.map(constant, data)
     start = finite(constant(plain.coef))
-    coef, done = until_done(_reweighted, start, fixed, ~live | (dof <= 0), MOST_STEPS)
-    coef = finite(coef)
+    state = _State(start, start, pad_end(0 * start, -1, 1), 0 * plain.status.astype(np.int32))
+    state, done = until_done(_reweighted, state, fixed, ~live | (dof <= 0), MOST_STEPS)
+    coef = finite(state.coef)
     coef = coef if xp is np else coef + _change(coef, data)
 
     residuals = data.y - matvec(data.X, coef)
@@ -91,13 +92,26 @@ def _data(plain: Estimate, rows: Rows) -> _Data:
     return _Data(X, y, kept, level, R, length(R.mT), tolerance)
 
 
-def _reweighted(coef: Array, data: _Data) -> tuple[Array, Array]:
-    xp, sizes = namespace(coef), abs(data.y - matvec(data.X, coef))
+class _State(NamedTuple):
+    coef: Array
+    last: Array  # the last reweighted fit
+    move: Array  # from where that started, in the fitted values
+    steps: Array
+
+
+def _reweighted(state: _State, data: _Data) -> tuple[_State, Array]:
+    xp, coef = namespace(state.coef), state.coef
+    sizes = abs(data.y - matvec(data.X, coef))
     level, bound = data.level_and_bound(coef, sizes)
     rows = Rows(data.X, data.y, bound / xp.maximum(sizes, bound))
     new = solve(rows, wanted=("coef",))[0].coef
-    moved = length(xp.einsum("...ij,...j", data.R, new - coef))
-    return new, moved <= data.tolerance * level + 4 * data.rounding(coef)
+    move = xp.einsum("...ij,...j", data.R, new - coef)
+    done = length(move) <= data.tolerance * level + 4 * data.rounding(coef)
+    # Anderson's secant step halves the steps. Reweighting alone is sure to end, so it has the last.
+    change = (state.move - move) / bound
+    share = finite(xp.vecdot(move / bound, change) / xp.vecdot(change, change)).clip(-0.5, 2)
+    share = xp.where(done | (state.steps == 0) | (state.steps > ACCELERATED), 0, share)
+    return _State(new + share[..., None] * (new - state.last), new, move, state.steps + 1), done
 
 
 def _change(coef: Array, data: _Data) -> Array:

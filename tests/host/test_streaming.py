@@ -144,5 +144,5 @@ def test_chunks_side_by_side(rng, monkeypatch, keywords):
     keywords = {"weights": None if "noise" in keywords else np.ones(200), "axis": 0} | keywords
     some = jaxest.wls(X, y[:, 6, -3:], **keywords).stderr
     for size in 1 << 22, 1 << 18:
-        monkeypatch.setattr(chunks, "COPY_BYTES", size)
+        monkeypatch.setattr(chunks, "THREAD_BYTES", size)
         assert_close(jaxest.wls(X, y, **keywords).stderr[6, -3:], some, 1e-7)

@@ -10,13 +10,17 @@ from pathlib import Path
 
 # PyTorch and CuPy need their share of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# These would hold the peers to a slower kernel than the best for this processor.
+os.environ.pop("OPENBLAS_CORETYPE", None)
+os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import jax
 import numpy as np
 
 import jaxest
-from bench import core, measure, noise, posteriors, report, sweep, workloads
+from bench import core, noise, posteriors, report, sweep, workloads
 from bench.data import Draw
+from jaxest.benchmark import measure
 
 SUITES = {
     suite.__name__: suite
@@ -46,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         rng = np.random.default_rng([arguments.seed, zlib.crc32(name.encode())])
         for case in SUITES[name](Draw(rng, elements, arguments.cases or cases)):
             case.contenders = case.contenders[:1] if arguments.alone else case.contenders
+            case.targets = {} if arguments.size == "small" else case.targets
             results.append(measure.run_case(name, case, budget))
             print(report.row(results[-1]), flush=True)
             if arguments.peers:

@@ -11,8 +11,11 @@ import numpy as np
 
 import jaxest
 from bench import peers
-from bench.data import CHECKED, Draw, reference, tolerance
-from bench.measure import Case, Contender, direct, jitted
+from bench.data import Draw
+from jaxest.benchmark import answers
+from jaxest.benchmark.answers import Answer, least_squares
+from jaxest.benchmark.measure import Case, Contender, direct, jitted, with_gradients
+from jaxest.benchmark.peers import jax_by_hand, jax_by_hand_with_rule, jax_lstsq
 from jaxest.core.route import cores
 
 REAL = (np.float32, np.float64)
@@ -32,7 +35,6 @@ def case(
     expected: Any,
     targets: dict[str, float],
     note: str = "",
-    condition: float = 10,
 ) -> Case:
     """A case named after its inputs, which start with X and y."""
     X, y, *_ = inputs
@@ -42,18 +44,15 @@ def case(
         count,
         contenders,
         expected,
-        tolerance(X.dtype, condition),
         targets,
         sum(array.nbytes for array in inputs),
         {"n": n, "p": p, "dtype": X.dtype.name},
     )
 
 
-def against_all(
-    X: np.ndarray, y: np.ndarray, targets: dict[str, float], condition: float = 10
-) -> Case:
+def against_all(X: np.ndarray, y: np.ndarray, targets: dict[str, float]) -> Case:
     contenders = [ours(lse, X, y), *peers.stock(X, y, share=0.1), *peers.by_hand(X, y)]
-    return case((X, y), contenders, reference(X, y), targets, condition=condition)
+    return case((X, y), contenders, least_squares(X, y), targets)
 
 
 def _targets(cpu: dict[str, float], gpu: dict[str, float]) -> dict[str, float]:
@@ -84,7 +83,7 @@ def calendar(draw: Draw) -> Iterator[Case]:
         for dtype in REAL:
             X = draw.normal((count, n, p), dtype)
             X[..., 0], X[..., 1] = 1, 2000 + 10 * X[..., 1]
-            yield against_all(X, draw.responses(X, count), {"stock": 10, "by hand": 3.5}, 4e5)
+            yield against_all(X, draw.responses(X, count), {"stock": 10, "by hand": 3.5})
 
 
 def singular(draw: Draw) -> Iterator[Case]:
@@ -95,7 +94,7 @@ def singular(draw: Draw) -> Iterator[Case]:
             X, chosen = clean.copy(), draw.rng.random(len(y)) < 0.01
             X[chosen, :, 0] = X[chosen, :, 1]
             contenders = [ours(lse, X, y), Contender("clean batch", "clean", jitted(lse, clean, y))]
-            yield case((X, y), contenders, reference(X, y), {"clean": 1 / 1.3})
+            yield case((X, y), contenders, least_squares(X, y), {"clean": 1 / 1.3})
 
 
 def shared(draw: Draw) -> Iterator[Case]:
@@ -114,17 +113,17 @@ def shared(draw: Draw) -> Iterator[Case]:
                     Contender("read y", "one read", jitted(jnp.sum, y), checked=False)
                 )
                 targets = {"lstsq": 2, "one read": 0.5} if "rss" in members else {}
-                result = case((X, y), contenders, reference(X, y), targets, "+".join(members))
+                result = case((X, y), contenders, least_squares(X, y), targets, "+".join(members))
                 result.facts["variant"] = "+".join(members)
                 yield result
 
 
 def _lstsq(X: np.ndarray, y: np.ndarray, outputs: int, by_column: bool) -> Any:
-    """Its coefficients come by column, and only those that are checked are transposed."""
+    """Its coefficients come by column, and only the first are transposed, to be checked."""
 
     def call(X: Any, y: Any) -> Any:
         results = jnp.linalg.lstsq(X, y if by_column else y.T)
-        return results[0][:, :CHECKED].T, results[:outputs]
+        return results[0][:, :100].T, results[:outputs]
 
     return jitted(call, X, np.ascontiguousarray(y.T) if by_column else y)
 
@@ -142,7 +141,7 @@ def weighted(draw: Draw) -> Iterator[Case]:
             else:
                 per_row, first = w, ours(lambda X, y, w: jaxest.wls(X, y, weights=w).coef, X, y, w)
             contenders, note = [first, *peers.by_hand(X, y, w)], "gaps" if i % 2 else "weights"
-            yield case((X, y, per_row), contenders, reference(X, y, w), {"by hand": 1.5}, note)
+            yield case((X, y, per_row), contenders, least_squares(X, y, w), {"by hand": 1.5}, note)
 
 
 def lmmse(draw: Draw) -> Iterator[Case]:
@@ -159,7 +158,7 @@ def lmmse(draw: Draw) -> Iterator[Case]:
                 return jaxest.lmmse(X, y, noise=0.01, prior=jaxest.Dense(P)).coef
 
             contenders = [ours(estimate, X, y, P), *peers.by_hand(X, y, None, ridge)]
-            expected = reference(X, y, prior_rows=np.linalg.cholesky(ridge, upper=True))
+            expected = least_squares(X, y, prior_rows=np.linalg.cholesky(ridge, upper=True))
             yield case((X, y), contenders, expected, _targets({"by hand": 5}, {"by hand": 2}))
 
 
@@ -172,21 +171,7 @@ def numpy(draw: Draw) -> Iterator[Case]:
                 Contender("jaxest", "jaxest", direct(jaxest.lse, X, y)),
                 Contender("NumPy by hand", "by hand", direct(peers.numpy_by_hand, X, y)),
             ]
-            yield case((X, y), contenders, reference(X, y), {"by hand": 3})
-
-
-def with_gradients(solver: Callable[..., Any]) -> Callable[..., Any]:
-    """The gradients in y and X, then the value, of half the coefficients' squared norm."""
-
-    def call(X: Any, y: Any, *rest: Any) -> Any:
-        def loss(X: Any, y: Any) -> Any:
-            coef = solver(X, y, *rest)
-            return jnp.real(coef * coef.conj()).sum() / 2
-
-        value, (dX, dy) = jax.value_and_grad(loss, (0, 1))(X, y)
-        return dy, dX, value
-
-    return call
+            yield case((X, y), contenders, least_squares(X, y), {"by hand": 3})
 
 
 def gradient(draw: Draw) -> Iterator[Case]:
@@ -195,7 +180,7 @@ def gradient(draw: Draw) -> Iterator[Case]:
         for dtype in REAL:
             X, y = draw.problems(count // 2, n, p, dtype)
             solvers = {
-                "vmap lstsq": peers.jax_lstsq,
+                "vmap lstsq": jax_lstsq,
                 "lineax QR": peers.lineax_qr,
                 "JAX QR": peers.jax_qr,
             }
@@ -207,11 +192,10 @@ def gradient(draw: Draw) -> Iterator[Case]:
                 for name, f in solvers.items()
             ]
             contenders += [
-                peers.named("JAX", jitted(with_gradients(peers.jax_by_hand_with_rule), X, y)),
+                peers.named("JAX", jitted(with_gradients(jax_by_hand_with_rule), X, y)),
                 peers.named("torch", peers.on_torch(peers.torch_gradients, X, y)),
             ]
-            inverse = np.linalg.pinv(X[:CHECKED].astype(float))
-            expected = np.einsum("bpn,bp->bn", inverse, reference(X, y))
+            expected = answers.gradient(X, y)
             yield case((X, y), contenders, expected, {"stock": 8, "by hand": 2})
 
 
@@ -221,7 +205,7 @@ def single(draw: Draw) -> Iterator[Case]:
     shapes = {"tall": (rows, 10), "large": (rows // 400, rows // 2000), "tiny": (20, 3)}
     for (kind, shape), dtype in itertools.product(shapes.items(), REAL):
         X, y = (a[0] for a in draw.problems(1, *shape, dtype))
-        arrays, expected = jax.device_put((X, y)), reference(X, y[None])[0]
+        arrays, expected = jax.device_put((X, y)), least_squares(X, y[None])
         calls = {
             "NumPy": [direct(f, X, y) for f in (jaxest.lse, np.linalg.lstsq)],
             "jit": [jitted(f, X, y) for f in (lse, jnp.linalg.lstsq)],
@@ -230,7 +214,7 @@ def single(draw: Draw) -> Iterator[Case]:
         for interface in "NumPy", "eager" if kind == "tiny" else "jit":
             contenders = list(map(Contender, *[["jaxest", "lstsq"]] * 2, calls[interface]))
             targets, variant = {"lstsq": 0.25 if kind == "tiny" else 1}, f"{kind} {interface}"
-            result = case((X, y), contenders, expected[None], targets, variant)
+            result = case((X, y), contenders, expected, targets, variant)
             result.facts["variant"] = variant
             yield result
 
@@ -241,8 +225,8 @@ def batch(draw: Draw) -> Iterator[Case]:
     while count * 64 <= 8 * draw.elements:
         X, y = draw.problems(count, 16, 3, np.float32)
         contenders = [ours(lse, X, y), Contender("JAX QR", "stock", jitted(peers.jax_qr, X, y))]
-        contenders.append(Contender("JAX by hand", "by hand", jitted(peers.jax_by_hand, X, y)))
-        yield case((X, y), contenders, reference(X, y), {})
+        contenders.append(Contender("JAX by hand", "by hand", jitted(jax_by_hand, X, y)))
+        yield case((X, y), contenders, least_squares(X, y), {})
         count *= 10
 
 
@@ -256,8 +240,14 @@ def conditioning(draw: Draw) -> Iterator[Case]:
             coef = draw.normal((len(X), 5), dtype)
             y = np.einsum("bnp,bp->bn", X, coef, dtype=np.longdouble).astype(dtype)
             contenders = [ours(lse, X, y), Contender("JAX QR", "stock", jitted(peers.jax_qr, X, y))]
-            contenders.append(Contender("JAX by hand", "by hand", jitted(peers.jax_by_hand, X, y)))
-            result = case((X, y), contenders, coef, {}, f"κ={kappa:.0e}", kappa / 10 + 1)
+            contenders.append(Contender("JAX by hand", "by hand", jitted(jax_by_hand, X, y)))
+            result = case(
+                (X, y),
+                contenders,
+                Answer(coef, (100 + 10 * kappa) * np.finfo(dtype).eps),
+                {},
+                f"κ={kappa:.0e}",
+            )
             result.facts["condition"] = kappa
             yield result
 

@@ -1,12 +1,10 @@
-"""Seeded problems, and their answers by LAPACK in double precision."""
+"""Seeded problems."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-
-CHECKED = 100  # problems whose answers are compared
 
 
 @dataclass
@@ -55,18 +53,3 @@ class Draw:
     def problems(self, count: int, n: int, p: int, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
         X = self.normal((count, n, p), dtype)
         return X, self.responses(X, count)
-
-
-def reference(X: np.ndarray, y: np.ndarray, w: Any = None, prior_rows: Any = None) -> np.ndarray:
-    answers = []
-    for i in range(min(CHECKED, len(y))):
-        root = np.ones(y.shape[1]) if w is None else np.sqrt(w[i], dtype=float)
-        A, b = root[:, None] * (X if X.ndim == 2 else X[i]), root * np.where(root > 0, y[i], 0)
-        if prior_rows is not None:
-            A, b = np.vstack([A, prior_rows]), np.r_[b, np.zeros(len(prior_rows))]
-        answers.append(np.linalg.lstsq(A, b)[0])
-    return np.array(answers)
-
-
-def tolerance(dtype: Any, condition: float = 10) -> float:
-    return 30 * condition * float(np.finfo(dtype).eps)

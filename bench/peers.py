@@ -8,15 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import solve_triangular
 
-from bench.measure import Contender, direct, jitted
-
-matmul = functools.partial(jnp.matmul, precision="highest")
-
-
-def jax_lstsq(X: Array, y: Array) -> Array:
-    return jax.vmap(lambda X, y: jnp.linalg.lstsq(X, y)[0])(X, y)
+from jaxest.benchmark.measure import Contender, direct, jitted
+from jaxest.benchmark.peers import jax_by_hand, jax_lstsq, normal_equations
 
 
 def jax_qr(X: Array, y: Array) -> Array:
@@ -36,53 +31,10 @@ def lineax_qr(X: Array, y: Array) -> Array:
     return jax.vmap(solve)(X, y)
 
 
-def _jax_cholesky(gram: Array, moment: Array) -> Array:
-    lower = jax.lax.linalg.cholesky(gram, symmetrize_input=False)
-    return cho_solve((lower, True), moment)
-
-
 def _torch_cholesky(gram: Any, moment: Any) -> Any:
     import torch
 
     return torch.cholesky_solve(moment, torch.linalg.cholesky_ex(gram).L)
-
-
-def _moments(X: Any, y: Any, w: Any) -> tuple[Any, Any]:
-    left = X.conj()
-    if X.ndim == 3:
-        left = left if w is None else left * w[..., None]
-        return left.mT @ X, (y[:, None, :] @ left)[:, 0]
-    if w is None:
-        return left.mT @ X, y @ left
-    n, p = X.shape  # one design, with weights per problem: every Gram matrix in one product
-    pairs = (left[:, :, None] * X[:, None, :]).reshape(n, p * p)
-    return ((w + 0j if "complex" in str(X.dtype) else w) @ pairs).reshape(-1, p, p), (w * y) @ left
-
-
-def normal_equations(
-    solve: Callable[..., Any],
-    X: Any,
-    y: Any,
-    w: Any = None,
-    ridge: Any = None,
-    whitener: Any = None,
-) -> Any:
-    """The same lines for JAX, PyTorch and NumPy.
-
-    `ridge` is the prior's precision at unit noise. `whitener` is a matrix, or an AR(1) coefficient.
-    """
-    with jax.default_matmul_precision("highest"):
-        if whitener is None:
-            gram, moment = _moments(X, y, w)
-        elif np.ndim(whitener) == 2:
-            gram, moment = _moments(whitener @ X, y @ whitener.mT, w)
-        else:
-            a = whitener
-            first = _moments(X[..., :1, :], y[:, :1], w)
-            rest = _moments(X[..., 1:, :] - a * X[..., :-1, :], y[:, 1:] - a * y[:, :-1], w)
-            gram, moment = ((1 - a * a) * f + r for f, r in zip(first, rest, strict=True))
-    gram = gram if ridge is None else gram + ridge
-    return solve(gram, moment.mT).mT if gram.ndim == 2 else solve(gram, moment[..., None])[..., 0]
 
 
 def bincount_by_hand(
@@ -100,21 +52,8 @@ def bincount_by_hand(
     return np.linalg.solve(gram, sums[..., p:])[..., 0]
 
 
-jax_by_hand = functools.partial(normal_equations, _jax_cholesky)
 # NumPy has no batched triangular solve, and one LU beats Cholesky with two of them.
 numpy_by_hand = functools.partial(normal_equations, np.linalg.solve)
-
-
-def jax_by_hand_with_rule(X: Array, y: Array) -> Array:
-    """Differentiated through the equations, which is faster than through Cholesky's steps."""
-    gram, moment = _moments(X, y, None)
-    lower = jax.lax.linalg.cholesky(jax.lax.stop_gradient(gram), symmetrize_input=False)
-    return jax.lax.custom_linear_solve(
-        lambda v: (gram * v[..., None, :]).sum(-1),
-        moment,
-        lambda _, v: cho_solve((lower, True), v[..., None])[..., 0],
-        symmetric=True,
-    )
 
 
 def torch_gradients(X: Any, y: Any) -> tuple[Any, Any, Any]:
@@ -154,21 +93,18 @@ def _torch_lstsq(X: Any, y: Any) -> Any:
 
 
 def _gels_batched(X: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
-    """cuBLAS overwrites its column-major inputs, so each call starts with a copy."""
+    """cuBLAS overwrites its column-major inputs. Only the first call's answer is checked."""
     import cupy
     from nvmath.bindings import cublas
 
     count, n, p = X.shape
     routine = {"float32": cublas.sgels_batched, "float64": cublas.dgels_batched}[X.dtype.name]
-    sources = cupy.asarray(np.ascontiguousarray(X.mT)), cupy.asarray(y)
-    work = [cupy.empty_like(source) for source in sources]
+    work = cupy.asarray(np.ascontiguousarray(X.mT)), cupy.asarray(y)
     pointers = [a.data.ptr + cupy.arange(count, dtype=cupy.uint64) * a[0].nbytes for a in work]
     info, infos = np.zeros(1, np.int32), cupy.zeros(count, cupy.int32)
     handle = cublas.create()
 
     def call() -> Any:
-        for target, source in zip(work, sources, strict=True):
-            cupy.copyto(target, source)
         A, b = (array.data.ptr for array in pointers)
         routine(handle, 0, n, p, 1, A, n, b, n, info.ctypes.data, infos.data.ptr, count)
         cupy.cuda.Device().synchronize()

@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.colors import LogNorm
 
-from bench.measure import Record
+from jaxest.benchmark.measure import Record
 
 
 def _curves(axes: Any, records: list[Record], x: str, y: Callable[[Record, Record], float]) -> None:

@@ -10,8 +10,9 @@ from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 import jaxest
 from bench.core import case, ours
-from bench.data import CHECKED, Draw
-from bench.measure import Case, Contender, jitted
+from bench.data import Draw
+from jaxest.benchmark.answers import Answer
+from jaxest.benchmark.measure import Case, Contender, jitted
 
 
 def _by_hand(function: Callable[..., Any], *arrays: Any, name: str = "JAX") -> Contender:
@@ -27,6 +28,10 @@ def _dense(X: Any, y: Any, noise: Any, prior: Any) -> Any:
     X, noise, prior = (np.asarray(a, np.result_type(a, float)) for a in (X, noise, prior))
     seen = X @ prior if prior.ndim else X * prior
     return y @ np.linalg.solve(seen @ X.conj().mT + noise, seen).conj()
+
+
+def _within(expected: np.ndarray, X: np.ndarray, condition: float) -> Answer:
+    return Answer(expected, 30 * condition * np.finfo(X.dtype).eps)
 
 
 def _solve(matrix: Any, right: Any) -> Any:
@@ -54,8 +59,8 @@ def mimo(draw: Draw) -> Iterator[Case]:
         S = (root @ root.conj().mT + np.eye(n, dtype=np.float32)) / 10
         contenders = [ours(equalise, H, y, S), _by_hand(by_hand, H, y, S, name="whitening")]
         contenders.append(_by_hand(by_filter, H, y, S, name="filter"))
-        expected = _dense(H[:CHECKED], y[:CHECKED], S[:CHECKED], 1.0)
-        yield case((H, y, S), contenders, expected, {"by hand": 2}, condition=30)
+        expected = _dense(H, y, S, 1.0)
+        yield case((H, y, S), contenders, _within(expected, H, 30), {"by hand": 2})
 
 
 def _head(X: Any, y: Any, noise: Any) -> Any:
@@ -83,7 +88,9 @@ def head(draw: Draw) -> Iterator[Case]:
         arrays, expected = (X, y, np.float32(1)), _dense(X, y, np.eye(n), 1.0)
         for variant, wrap in ("value", lambda f: f), ("gradient", _with_gradients):
             contenders = [ours(wrap(_head), *arrays), _by_hand(wrap(_head_by_hand), *arrays)]
-            result = case((X, y), contenders, expected, {"by hand": 1 / 1.5}, variant, 30)
+            result = case(
+                (X, y), contenders, _within(expected, X, 30), {"by hand": 1 / 1.5}, variant
+            )
             result.facts["variant"] = variant
             yield result
 
@@ -104,9 +111,9 @@ def ofdm(draw: Draw) -> Iterator[Case]:
         pilots = np.exp(0.5j * np.pi * draw.rng.integers(4, size=p)).astype(np.complex64)
         X = np.diag(pilots)[::spacing]
         y = draw.normal((draw.scaled(10_000), len(X)), np.complex64)
-        expected = _dense(X, y[:CHECKED], 0.1 * np.eye(len(X)), P)
+        expected = _dense(X, y, 0.1 * np.eye(len(X)), P)
         contenders = [ours(estimate, X, y, P), _by_hand(by_hand, X, y, P)]
-        yield case((X, y, P), contenders, expected, {"by hand": 0.5}, condition=300)
+        yield case((X, y, P), contenders, _within(expected, X, 300), {"by hand": 0.5})
 
 
 def lowrank(draw: Draw) -> Iterator[Case]:
@@ -128,9 +135,9 @@ def lowrank(draw: Draw) -> Iterator[Case]:
         left = np.linalg.solve(np.diag(d) + U.astype(float) @ U.T, X)
         for count in 1, draw.scaled(1000):
             y = draw.responses(X, count)
-            expected = y[:CHECKED] @ left @ np.linalg.inv(X.T @ left)
+            expected = y @ left @ np.linalg.inv(X.T @ left)
             contenders = [ours(fit, X, y, d, U), _by_hand(woodbury, X, y, d, U)]
-            yield case((X, y, U), contenders, expected, {"by hand": 1 / 3})
+            yield case((X, y, U), contenders, _within(expected, X, 10), {"by hand": 1 / 3})
 
 
 SUITES = (mimo, head, ofdm, lowrank)

@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 
-from bench.measure import Record
+from jaxest.benchmark.measure import Record
 
 HEADER = (
     f"{'case':<62}{'ms':>9}{'problems/s':>11}{'compile':>8}{'bandw.':>7}{'memory':>7}  speed-up"

@@ -15,9 +15,11 @@ from scipy.linalg import toeplitz
 
 import jaxest
 from bench import peers
-from bench.core import case, with_gradients
-from bench.data import CHECKED, Draw, reference
-from bench.measure import Case, Contender, direct, jitted
+from bench.core import case
+from bench.data import Draw
+from jaxest.benchmark.answers import Answer, least_squares
+from jaxest.benchmark.measure import Case, Contender, direct, jitted, with_gradients
+from jaxest.benchmark.peers import jax_by_hand
 
 INTERFACES = ("NumPy", "eager", "jit", "vmap", "grad", "groups", "xarray", "command")
 LAG_ONE = 0.5  # the correlation of neighbours, in noise and in priors
@@ -120,20 +122,25 @@ class Model(NamedTuple):
             return np.concatenate([first, A[..., 1:, :] - LAG_ONE * A[..., :-1, :]], axis=-2)
         return A if self.whitener is None else self.whitener @ A
 
-    def expected(self, X: np.ndarray, y: np.ndarray, w: Any, gradient: bool) -> np.ndarray:
-        """The first coefficients, or the gradient in y of half their squared norm."""
-        double = np.promote_types(X.dtype, float)
-        X, y = (X if X.ndim == 2 else X[:CHECKED]).astype(double), y[:CHECKED].astype(double)
+    def expected(self, X: np.ndarray, y: np.ndarray, w: Any, gradient: bool) -> Answer:
+        """The coefficients, or the gradient in y of half their squared norm."""
+        own, double = X.dtype, np.promote_types(X.dtype, float)
+        X, y = X.astype(double), y.astype(double)
         root = None if self.ridge is None else np.linalg.cholesky(self.ridge, upper=True)
-        coef = reference(self.whitened(X), self.whitened(y[..., None])[..., 0], w, root)
+        answer = least_squares(self.whitened(X), self.whitened(y[..., None])[..., 0], w, root, own)
         if not gradient:
-            return coef
+            return answer
 
-        def solve(y: Any) -> Any:
-            weights = None if w is None else w[:CHECKED]
-            return peers.jax_by_hand(X, y, weights, self.ridge, self.whitener)
+        def pulled(coef: Any) -> np.ndarray:
+            _, pull = jax.vjp(lambda y: jax_by_hand(X, y, w, self.ridge, self.whitener), y)
+            return np.asarray(pull(coef.astype(double).conj())[0])
 
-        return np.asarray(jax.vjp(solve, y)[1](coef.conj())[0])
+        # An error in one coefficient, at its bound, is as large as this in the gradient.
+        size = np.linalg.norm(answer.values * answer.sizes, axis=1) + answer.rest
+        rest = np.linalg.norm(pulled(size[:, None] / answer.sizes), axis=1)
+        return Answer(
+            pulled(answer.values), np.maximum(10 * answer.bound, 1e-7).clip(max=0.1), rest=rest
+        )
 
 
 def _labelled(model: Model, X: np.ndarray, y: np.ndarray, rows: Any) -> Callable[[], Any]:
@@ -173,7 +180,7 @@ def _contenders(
             mapped = jax.vmap(model.coef, (None if setting.shared else 0, 0, 0))
             return jitted(mapped, *arrays), peers.by_hand(X, y, *extras)
         case "grad":
-            peer = jitted(with_gradients(peers.jax_by_hand), X, y, *extras)
+            peer = jitted(with_gradients(jax_by_hand), X, y, *extras)
             return jitted(with_gradients(model.coef), *arrays), [peers.named("JAX", peer)]
         case "groups":
             order = draw.rng.permutation(y.size)
@@ -211,7 +218,6 @@ def case_of(setting: Setting, draw: Draw, folder: str) -> Case:
         model.expected(X, y, w, setting.interface == "grad"),
         {"by hand": 1},
         str(setting),
-        4e5 if setting.calendar else 10,
     )
 
 

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 import jaxest
-from bench.data import CHECKED, Draw, reference
-from bench.measure import Case, Contender, SelfTimed, direct, jitted
+from bench.data import Draw
 from bench.peers import bincount_by_hand
+from jaxest.benchmark.answers import Answer, least_squares
+from jaxest.benchmark.measure import Case, Contender, SelfTimed, direct, jitted
 
 LME4 = """
 suppressMessages(library(lme4))
@@ -60,7 +61,7 @@ def _gaussian_deviance(S: np.ndarray, e: np.ndarray) -> float:
     return np.linalg.slogdet(2 * np.pi * S)[1].sum() + (e * np.linalg.solve(S, e)).sum()
 
 
-def _dense_deviance(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _dense_deviance(X: np.ndarray, y: np.ndarray) -> Answer:
     """At jaxest's optimum, by the dense formula. lme4 is the check that it is the optimum."""
     X, y = np.broadcast_to(X, (*y.shape, 3)), y[..., None]
     tuned, total = jaxest.tune_prior(X, y[..., 0]), 0.0
@@ -69,7 +70,7 @@ def _dense_deviance(X: np.ndarray, y: np.ndarray) -> np.ndarray:
         S = part @ tuned.prior_cov @ part.mT + tuned.scale * np.eye(20)
         e = y[i : i + 10_000] - part @ tuned.prior_mean[:, None]
         total += _gaussian_deviance(S, e)
-    return np.array([total])
+    return Answer(np.array([total]), 1e-8)
 
 
 def in_r(script: str, numbers: np.ndarray, *arguments: Any) -> Callable[[], SelfTimed]:
@@ -100,9 +101,7 @@ def pooled(draw: Draw) -> Iterator[Case]:
     lme4 = functools.partial(_lme4, X.reshape(-1, 3), y.ravel(), np.arange(count).repeat(20), 3)
     contenders = [ours(_deviance, X, y), peer("lme4", lme4)]
     expected = functools.partial(_dense_deviance, X, y)  # later, so that the first call is first
-    yield Case(
-        f"{count}×20×3", count, contenders, expected, 1e-8, {"lme4": 500}, X.nbytes + y.nbytes
-    )
+    yield Case(f"{count}×20×3", count, contenders, expected, {"lme4": 500}, X.nbytes + y.nbytes)
 
     X, y = _mixed(draw, count := draw.scaled(1_000_000))
     for design, note in (X, ""), (X[0], ", one design"):
@@ -112,7 +111,6 @@ def pooled(draw: Draw) -> Iterator[Case]:
             count,
             [ours(_deviance, design, y)],
             expected,
-            1e-8,
             {},
             design.nbytes + y.nbytes,
         )
@@ -133,17 +131,18 @@ def mixed(draw: Draw) -> Iterator[Case]:
         y = X.sum(1) + own + draw.normal((count * n,), float)
         tune = functools.partial(jaxest.tune_prior, X, y, groups=groups, varying=range(q))
 
-        def dense(X: Any = X, y: Any = y, n: int = n, q: int = q, tune: Any = tune) -> np.ndarray:
+        def dense(X: Any = X, y: Any = y, n: int = n, q: int = q, tune: Any = tune) -> Answer:
             tuned, Z = tune(), X[:, :q].reshape(-1, n, q)
             S = Z @ tuned.params @ Z.mT + tuned.scale * np.eye(n)
-            return np.array([_gaussian_deviance(S, (y - X @ tuned.prior_mean).reshape(-1, n, 1))])
+            e = (y - X @ tuned.prior_mean).reshape(-1, n, 1)
+            return Answer(np.array([_gaussian_deviance(S, e)]), 1e-7)
 
         contenders = [
             ours(lambda tune=tune: -2 * tune().log_evidence[None]),
             peer("lme4", functools.partial(_lme4, X, y, groups, q)),
         ]
         targets = {"lme4": 5.0} if p > q else {}
-        yield Case(f"{count}×{n}×{p}", count, contenders, dense, 1e-7, targets, X.nbytes + y.nbytes)
+        yield Case(f"{count}×{n}×{p}", count, contenders, dense, targets, X.nbytes + y.nbytes)
 
 
 def ridge(draw: Draw) -> Iterator[Case]:
@@ -152,20 +151,28 @@ def ridge(draw: Draw) -> Iterator[Case]:
     y = draw.responses(X, count) + draw.normal((count, 50), float)
     some = min(count, 300)
 
-    def loop(**settings: Any) -> np.ndarray:
+    def loop() -> np.ndarray:
         from sklearn.linear_model import BayesianRidge
 
         zeros = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0)
-        model = BayesianRidge(**zeros, fit_intercept=False, **settings)
+        model = BayesianRidge(**zeros, fit_intercept=False)
         return np.array([model.fit(X[i], y[i]).coef_ for i in range(some)])
+
+    def by_iteration() -> Answer:
+        """MacKay's updates, as `BayesianRidge` has them."""
+        values, vectors = np.linalg.eigh(X.mT @ X)
+        along, ratio = np.vecmat(np.vecmat(y, X), vectors), np.ones((count, 1))
+        for _ in range(1000):
+            coef, dof = along / (values + ratio), (values / (values + ratio)).sum(1)
+            rss = (y * y).sum(1) - (coef * (2 * along - values * coef)).sum(1)
+            ratio = (dof / (coef**2).sum(1) * rss / (50 - dof))[:, None].clip(max=1e12)
+        return Answer(np.matvec(vectors, coef), 1e-3, rest=0.1)
 
     contenders = [
         ours(lambda: jaxest.tune_prior(X, y, pooled=False).fit.coef),
         peer("BayesianRidge", lambda: loop, some / count),
     ]
-    yield Case(
-        f"{count}×50×4", count, contenders, lambda: loop(tol=1e-10), 1e-3, {"BayesianRidge": 500}
-    )
+    yield Case(f"{count}×50×4", count, contenders, by_iteration, {"BayesianRidge": 500})
 
 
 def _polars_ols(X: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> Callable[[], Any]:
@@ -178,7 +185,7 @@ def _polars_ols(X: np.ndarray, y: np.ndarray, groups: np.ndarray | None) -> Call
         fit = polars_ols.compute_rolling_least_squares(
             "y", *"abc", mode="coefficients", rolling_kwargs=settings
         )
-        return lambda: table.select(fit.alias("f")).unnest("f")[99 : 99 + CHECKED]
+        return lambda: table.select(fit.alias("f")).unnest("f")[99:199]
     fit = polars_ols.compute_least_squares("y", *"abc", mode="coefficients")
     return lambda: table.group_by("g").agg(fit.first().alias("f")).sort("g")["f"].struct.unnest()
 
@@ -193,9 +200,17 @@ def table(draw: Draw) -> Iterator[Case]:
         peer("polars-ols", lambda: _polars_ols(X, y, groups)),
         peer("bincount", direct(bincount_by_hand, X, y, groups)),
     ]
-    expected = [np.linalg.lstsq(X[rows], y[rows])[0] for rows in (groups == g for g in range(10))]
+    expected = Answer(bincount_by_hand(X, y, groups), 1e-10)
     size = X.nbytes + y.nbytes + groups.nbytes
-    yield Case(f"{len(X)} rows", count, contenders, expected, 1e-10, {"bincount": 1}, size)
+    yield Case(f"{len(X)} rows", count, contenders, expected, {"bincount": 1}, size)
+
+
+def _in_windows(X: np.ndarray, y: np.ndarray, window: int) -> np.ndarray:
+    """By normal equations, from running sums in extended precision."""
+    products = X[..., None] * np.column_stack([X, y])[:, None]
+    sums = np.pad(products.cumsum(0, np.longdouble), [(1, 0), (0, 0), (0, 0)])
+    sums = (sums[window:] - sums[:-window]).astype(float)
+    return np.linalg.solve(sums[..., :-1], sums[..., -1:])[..., 0]
 
 
 def rolling(draw: Draw) -> Iterator[Case]:
@@ -207,10 +222,8 @@ def rolling(draw: Draw) -> Iterator[Case]:
             ours(lambda window=window: jaxest.rolling(X, y, window=window).coef[window - 1 :])
         ]
         contenders += [peer("polars-ols", lambda: _polars_ols(X, y, None))] * (window == 100)
-        expected = [
-            np.linalg.lstsq(X[t : t + window], y[t : t + window])[0] for t in range(CHECKED)
-        ]
-        yield Case(f"{n} rows, window {window}", n, contenders, expected, 1e-10, {"polars-ols": 5})
+        expected = Answer(_in_windows(X, y, window), 1e-10)
+        yield Case(f"{n} rows, window {window}", n, contenders, expected, {"polars-ols": 5})
 
     def by_moments() -> Callable[[], Any]:
         import pandas as pd
@@ -223,8 +236,8 @@ def rolling(draw: Draw) -> Iterator[Case]:
         ours(lambda: jaxest.rolling(line, y, window=100).coef[99:, 1]),
         peer("pandas", by_moments),
     ]
-    expected = [np.linalg.lstsq(line[t : t + 100], y[t : t + 100])[0][1] for t in range(CHECKED)]
-    yield Case(f"{n} rows, one regressor", n, contenders, expected, 1e-10, {"pandas": 0.5})
+    expected = Answer(_in_windows(line, y, 100)[:, 1], 1e-10, rest=1)
+    yield Case(f"{n} rows, one regressor", n, contenders, expected, {"pandas": 0.5})
 
 
 def cube(draw: Draw) -> Iterator[Case]:
@@ -237,13 +250,15 @@ def cube(draw: Draw) -> Iterator[Case]:
     y = xr.DataArray(values, {"time": np.arange(60.0)}, ("time", "lat", "lon"))
     X = np.vander(y.time.values, 2)
     contenders = [
-        ours(lambda: jaxest.xarray.lse(X, y, dim="time", nan_policy="omit").coef.values[0]),
+        ours(
+            lambda: jaxest.xarray.lse(X, y, dim="time", nan_policy="omit").coef.values.reshape(
+                -1, 2
+            )
+        ),
         peer("polyfit", lambda: lambda: y.polyfit("time", 1).polyfit_coefficients.values[:, 0].T),
     ]
-    expected = reference(X, values[:, 0].T, np.isfinite(values[:, 0].T))
-    yield Case(
-        f"60×{side}×{side}", side**2, contenders, expected, 1e-10, {"polyfit": 100}, values.nbytes
-    )
+    expected = least_squares(X, series := values.reshape(60, -1).T, np.isfinite(series))
+    yield Case(f"60×{side}×{side}", side**2, contenders, expected, {"polyfit": 100}, values.nbytes)
 
 
 def tensor(draw: Draw) -> Iterator[Case]:
@@ -264,10 +279,10 @@ def tensor(draw: Draw) -> Iterator[Case]:
 
         return lambda: wls_fit_tensor(X, signal[: count // 10], return_lower_triangular=True)[0]
 
-    y = np.log(signal[:CHECKED])
-    expected = reference(X, y, np.exp(2 * reference(X, y) @ X.T))
+    y = np.log(signal)
+    expected = least_squares(X, y, np.exp(2 * least_squares(X, y).values @ X.T))
     contenders = [ours(two_passes), peer("DIPY", dipy, 0.1)]
-    yield Case(f"{count}×65×7", count, contenders, expected, 1e-9, {"DIPY": 20}, signal.nbytes)
+    yield Case(f"{count}×65×7", count, contenders, expected, {"DIPY": 20}, signal.nbytes)
 
 
 def nilearn(X: np.ndarray, Y: np.ndarray, noise_model: str) -> Callable[[], Any]:
@@ -291,12 +306,12 @@ def glm(draw: Draw) -> Iterator[Case]:
     X = draw.normal((200, 12), float)
     Y = np.ascontiguousarray(draw.responses(X, count).T)
 
-    expected, size = reference(X, Y.T), Y.nbytes
+    expected, size = least_squares(X, Y.T), Y.nbytes
     contenders = [
         ours(lambda: jaxest.lse(X, Y, axis=0)),
         peer("nilearn", lambda: nilearn(X, Y, "ols")),
     ]
-    yield Case(f"{count}×200×12", count, contenders, expected, 1e-10, {"nilearn": 3}, size)
+    yield Case(f"{count}×200×12", count, contenders, expected, {"nilearn": 3}, size)
 
 
 def inference(draw: Draw) -> Iterator[Case]:
@@ -309,11 +324,18 @@ def inference(draw: Draw) -> Iterator[Case]:
 
         return np.array([OLS(y[i], X[i]).fit().pvalues for i in range(some)])
 
+    def by_formula() -> Answer:
+        from scipy.stats import t
+
+        coef, _, _, rest = least_squares(X, y)
+        errors = np.linalg.inv(X.mT @ X).diagonal(0, 1, 2) ** 0.5 * rest[:, None] / 46**0.5
+        return Answer(2 * t.sf(abs(coef / errors), 46), 1e-10)
+
     contenders = [
         ours(lambda: jaxest.lse(X, y).contrast(np.eye(4)).pvalue),
         peer("statsmodels", lambda: loop, some / count),
     ]
-    yield Case(f"{count}×50×4, NumPy", count, contenders, loop, 1e-10, {"statsmodels": 100})
+    yield Case(f"{count}×50×4, NumPy", count, contenders, by_formula, {"statsmodels": 100})
 
     def with_errors(X: Any, y: Any) -> Any:
         fit = jaxest.lse(X, y)
@@ -328,8 +350,7 @@ def inference(draw: Draw) -> Iterator[Case]:
         f"{count}×50×4, errors under jit",
         count,
         contenders,
-        reference(X, y),
-        1e-10,
+        least_squares(X, y),
         {"coef alone": 1 / 3},
     )
 
@@ -372,8 +393,7 @@ def capped(draw: Draw) -> Iterator[Case]:
             f"{count}×1000×3, {y.nbytes / 2**30:.1f} GiB",
             count,
             [ours(fit)],
-            reference(X, y),
-            1e-10,
+            Answer(np.resize(least_squares(X, block).values, (count, 3)), 1e-10),
             {},
         )
 
@@ -401,7 +421,7 @@ def first(draw: Draw) -> Iterator[Case]:
             ("tune_prior, in this process", "", tuned),
         ]:
             timed = functools.partial(in_new_process, before, call, NUMBA_CACHE_DIR=cache)
-            yield Case(label, 1000, [ours(timed)], np.ones((1, 8)), 1e-5, {})
+            yield Case(label, 1000, [ours(timed)], Answer(np.ones((1, 8)), 1e-5), {})
 
 
 SUITES = (first, pooled, mixed, ridge, table, rolling, cube, tensor, glm, inference, capped)

@@ -10,6 +10,7 @@ from jaxest.hypotheses import Contrast, FTest
 from jaxest.robust import HAC, Cluster
 from jaxest.rolling import rolling
 from jaxest.status import EstimationError, EstimationWarning, Status
+from jaxest.storage.files import load, save
 from jaxest.summary import Summary, summarize
 from jaxest.tuning.result import Tuned
 from jaxest.tuning.tune import tune_prior
@@ -48,9 +49,11 @@ __all__ = [
     "gain",
     "leave_one_out",
     "lmmse",
+    "load",
     "lse",
     "mse",
     "rolling",
+    "save",
     "summarize",
     "tune_prior",
     "wls",

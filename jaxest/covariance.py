@@ -20,7 +20,7 @@ from jaxest.core.roots import semidefinite_status, whitening
 from jaxest.core.types import Rows
 from jaxest.model import noise, prior
 
-MOST_LAGS = 20  # that are estimated: each step of the search takes half their square in fits
+MOST_LAGS = 20  # that are estimated: each step of the search takes their square in fits
 
 
 class Covariance:
@@ -53,7 +53,7 @@ class Covariance:
                 f"{type(self).__name__} + {type(other).__name__} is not supported. Add a Diagonal "
                 "or Isotropic to a Factor, or add the matrices and pass Dense."
             )
-        return (LowRank if isinstance(own, Diagonal) else _IsotropicLowRank)(own.var, factor.L)
+        return (LowRank if isinstance(own, Diagonal) else IsotropicLowRank)(own.var, factor.L)
 
     def _whiten(self, rows: Rows, may_compress: bool) -> noise.Whitened:
         """Rows with this noise, as uncorrelated ones."""
@@ -231,7 +231,7 @@ class LowRank(Covariance):
 
 
 @dataclass(frozen=True, eq=False)
-class _IsotropicLowRank(LowRank):
+class IsotropicLowRank(LowRank):
     core_axes = {"var": 0, "L": 2}
 
     @property

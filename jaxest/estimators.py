@@ -280,9 +280,11 @@ def _least_squares(
         ):
             if refused:
                 raise ValueError(f"loss='huber' does not go with {name}.")
-    if isinstance(robust, HAC) and robust.lags >= (n := max(1, call.problem.X.shape[-2])):
+    if isinstance(robust, HAC) and 0 < (n := call.problem.X.shape[-2]) <= robust.lags:
         raise ValueError(f"HAC({robust.lags}) needs more rows than lags, but X has {n}.")
-    return _fit(call, Method(estimate, cluster.count or 0 if cluster else robust, huber, order))
+    if isinstance(robust, Cluster):
+        return _fit(call, Method(estimate, "cluster", huber, order, robust.count or 0))
+    return _fit(call, Method(estimate, robust, huber, order))
 
 
 def _fit(call: Call, method: Method) -> Fit:

@@ -44,7 +44,7 @@ def has_estimate(status: Array) -> Array:
 
 _CAUSES = {
     Status.RANK_DEFICIENT: "the minimum-norm solution is given",
-    Status.NO_DATA: "no row is in use, or fewer than min_nobs",
+    Status.NO_DATA: "no row is in use, or too few for min_nobs or AR.estimate",
     Status.NONFINITE: 'NaN or inf is in use; nan_policy="omit" skips rows with NaN',
     Status.INVALID_COVARIANCE: "a negative weight, zero noise, or an invalid covariance",
     Status.INVALID_LABEL: "a row in use has a label outside num_groups; exclude it with where=",

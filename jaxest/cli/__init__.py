@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import jaxest
-from jaxest.cli import demo, fit, interrupts
+from jaxest.cli import bench, demo, fit, interrupts
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -17,6 +17,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_arguments(
         commands.add_parser("fit", help="fit .npy files, and write one .npy per result")
     )
+    bench.add_arguments(commands.add_parser("bench", help="time the estimators on this device"))
     return parser
 
 
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with interrupts.stopping():
             if arguments.command == "fit":
                 fit.run(arguments)
+            elif arguments.command == "bench":
+                bench.run(arguments)
             elif arguments.problems < 2:
                 raise ValueError("--problems must be at least 2.")
             else:

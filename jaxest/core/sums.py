@@ -71,6 +71,8 @@ def row_sums(terms: Callable[[Any], Sequence[Array]], rows: Any, axis: int) -> l
 
 def _middle(values: Array, kept: Any) -> Array:
     xp, n = namespace(values), values.shape[-1]
+    if n == 0:
+        return xp.zeros((*values.shape[:-1], 2), values.dtype)
     if kept is None:
         return xp.sort(values, -1)[..., [(n - 1) // 2, n // 2]]
     ordered, count = xp.sort(xp.where(kept, values, np.inf), -1), kept.sum(-1, keepdims=True)

@@ -66,6 +66,19 @@ def rounded(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.value if _is_precise(x) else x, tree, is_leaf=_is_precise)
 
 
+def on_host(tree: Any) -> Any:
+    """With NumPy arrays, in which a `Precise` has its doubles."""
+
+    def array(leaf: Any) -> np.ndarray:
+        if not _is_precise(leaf):
+            return np.asarray(leaf)
+        return np.ascontiguousarray(leaf.words).view("c16" if leaf.dtype.kind == "c" else "f8")[
+            ..., 0
+        ]
+
+    return jax.tree.map(array, tree, is_leaf=_is_precise)
+
+
 def keeping_digits(result: Any) -> Any:
     """A named tuple can name, as `precise_members`, those whose doubles are worth wrapping."""
 

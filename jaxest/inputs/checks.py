@@ -70,7 +70,7 @@ def check(
     elif num_groups is not None:
         raise ValueError("num_groups= needs groups=, with one label per row.")
     if cluster is not None:
-        own = Keys.of(cluster.labels, n, match, "Cluster(labels)")
+        own = Keys.of(cluster.labels, n, match, "labels")
         masks += [] if own.mask is None else [own.mask]
     if masks:
         problem = problem._replace(where=unmasked(problem.where, masks))
@@ -122,7 +122,13 @@ def _clusters(keys: Keys, count: int | None, where: Any) -> Any:
         raise ValueError(
             "Traced labels need Cluster(labels, count), with labels from 0 to count − 1."
         )
-    labels, codes = keys.encode(None if count is None else check_count("count", count), where)
+    count = None if count is None else check_count("count", count)
+    try:
+        labels, codes = keys.encode(count, where)
+    except ValueError as error:
+        raise ValueError(
+            f"Cluster takes its labels and count as groups and num_groups: {error}"
+        ) from None
     # Outside a trace, a row that has no cluster is known to be excluded.
     return codes if keys.is_traced else np.asarray(codes).clip(max=len(labels.values) - 1).clip(0)
 

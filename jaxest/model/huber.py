@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core.arrays import constant, finite, namespace, or_nan, pad_end, tangent_only
+from jaxest.core.batches import if_any
 from jaxest.core.compress import compress
 from jaxest.core.product import matvec
 from jaxest.core.solve import solve
@@ -32,11 +33,14 @@ class _Data(NamedTuple):
     R: Array  # X's triangle, over the root of the number of rows
     sizes: Array  # of its columns
     tolerance: Array
+    least: Array  # of the sizes in y that are not 0
 
     def rounding(self, coef: Array) -> Array:
         """Of a residual."""
         limits = np.finfo(coef.dtype)
-        return limits.eps * namespace(coef).einsum("...j,...j", self.sizes, abs(coef))
+        return limits.eps * namespace(coef).einsum("...j,...j", self.sizes, abs(coef)).clip(
+            min=self.least
+        )
 
     def level_and_bound(self, coef: Array, sizes: Array) -> tuple[Array, Array]:
         level = median(sizes, self.kept) / QUARTILE if self.level is None else self.level
@@ -72,10 +76,31 @@ def estimate(plain: Estimate, rows: Rows) -> Estimate:
         scale=or_nan(level**2 / variance, xp.broadcast_to(dof > 0, live.shape))
         if estimated
         else plain.scale,
-        level=xp.where(dof > 0, correction * spread / share, np.nan),
+        level=xp.where(
+            (dof > 0) & ~_has_collapsed(constant(residuals), constant(level), fixed),
+            correction * spread / share,
+            np.nan,
+        ),
         test_dof=dof.clip(0) if estimated else None,
     )
     return fit.flagged(flag(~done, Status.NOT_CONVERGED))
+
+
+def _has_collapsed(residuals: Array, level: Array, data: _Data) -> Array:
+    """Whether the level has fallen toward 0 because half of the rows can be fitted exactly.
+
+    The estimate is then its limit, and the level says nothing about the other rows.
+    """
+    xp, sizes = namespace(residuals), abs(residuals)
+    suspect = (level < 0.05 * sizes.max(-1)) & (data.level is None)
+
+    def exactly(_: Any) -> Array:
+        near = sizes <= 2 * median(sizes, data.kept)[..., None]
+        half, _ = solve(Rows(data.X, data.y, mask=near), wanted=("residual_norm", "rounding"))
+        rounding = members.ROUNDING * half.rounding
+        return suspect & (half.residual_norm <= rounding) & (sizes.max(-1) > 1e3 * rounding)
+
+    return if_any(suspect, exactly, lambda _: xp.zeros_like(suspect), (data, sizes, suspect))
 
 
 def _data(plain: Estimate, rows: Rows) -> _Data:
@@ -89,7 +114,8 @@ def _data(plain: Estimate, rows: Rows) -> _Data:
     R = R / xp.sqrt(xp.maximum(plain.nobs, 1).astype(R.dtype))[..., None, None]
     level = None if plain.scale_is_estimated else members.noise_level(plain)[0]
     tolerance = xp.maximum(TOLERANCE, xp.fmin(4 * eps * finite(plain.cond).clip(min=4), eps**0.5))
-    return _Data(X, y, kept, level, R, length(R.mT), tolerance)
+    least = finite(xp.where(y != 0, abs(constant(y)), np.inf).min(-1))
+    return _Data(X, y, kept, level, R, length(R.mT), tolerance, least)
 
 
 class _State(NamedTuple):
@@ -107,10 +133,15 @@ def _reweighted(state: _State, data: _Data) -> tuple[_State, Array]:
     new = solve(rows, wanted=("coef",))[0].coef
     move = xp.einsum("...ij,...j", data.R, new - coef)
     done = length(move) <= data.tolerance * level + 4 * data.rounding(coef)
-    # Anderson's secant step halves the steps. Reweighting alone is sure to end, so it has the last.
-    change = (state.move - move) / bound
-    share = finite(xp.vecdot(move / bound, change) / xp.vecdot(change, change)).clip(-0.5, 2)
-    share = xp.where(done | (state.steps == 0) | (state.steps > ACCELERATED), 0, share)
+    # Anderson's secant step halves the steps. A search that crawls gets a long one now and then.
+    # Reweighting alone is sure to end, so it has the last steps.
+    change, steps = (state.move - move) / bound, state.steps
+    share = finite(xp.vecdot(move / bound, change) / xp.vecdot(change, change))
+    early, leaping = (
+        (steps > 0) & (steps <= ACCELERATED),
+        (steps % 10 == 9) & (steps < MOST_STEPS // 2),
+    )
+    share = xp.where(early, share.clip(-0.5, 2), xp.where(leaping, share.clip(0, 300), 0)) * ~done
     return _State(new + share[..., None] * (new - state.last), new, move, state.steps + 1), done
 
 

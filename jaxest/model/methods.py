@@ -1,11 +1,12 @@
 """Choose how a checked call is estimated, and run that."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxest.core.arrays import pad_end
 from jaxest.covariance import AR
 from jaxest.host.arrays import is_jax
 from jaxest.inference import sandwich
@@ -16,13 +17,15 @@ from jaxest.model import estimates, groups, huber, padded
 from jaxest.model.autocorrelation import general, spectral
 from jaxest.model.rows import whitened_rows
 from jaxest.robust import HAC
+from jaxest.status import has_estimate
 
 
 class Method(NamedTuple):
     estimate_scale: bool = False
-    robust: Any = None  # "HC0" to "HC3", a `HAC`, or a number of clusters, which is 0 until known
+    robust: str | HAC | None = None  # "HC0" to "HC3", or "cluster"
     huber: bool = False
     order: int = 0  # of the AR noise to estimate
+    clusters: int = 0  # how many there are at most. Labels that are not traced set this.
     in_groups: bool = False
     one_design: bool = False  # see `spectral`. Chunks of a batch must agree on this,
     on_host: bool = False  # and so must a Dask graph and its blocks on this.
@@ -33,7 +36,7 @@ def run(call: Call, method: Method) -> Estimate:
     if method == Method(method.estimate_scale):
         problem = problem if table is None else table.compressed(problem, options)
         return run_problem(estimates.estimate, problem, options, method.estimate_scale)  # type: ignore[no-any-return]
-    if table is not None and isinstance(method.robust, str) and not method.order:
+    if table is not None and str(method.robust).startswith("HC") and not method.order:
         return table.run(groups.with_robust_errors, problem, options, *method[:2])  # type: ignore[no-any-return]
     if table is not None and any(
         isinstance(a, jax.core.Tracer) for a in (call.codes, problem.clusters)
@@ -46,7 +49,7 @@ def run(call: Call, method: Method) -> Estimate:
         codes = codes if table is None else _within_groups(codes, np.asarray(call.codes))
         problem, method = (
             problem._replace(clusters=codes),
-            method._replace(robust=int(codes.max(initial=0)) + 1),
+            method._replace(clusters=int(codes.max(initial=0)) + 1),
         )
     if table is not None:
         return padded.run_groups(
@@ -74,7 +77,7 @@ def _work(method: Method, n: int, p: int, options: Options) -> int:
     if method.one_design and method.robust is None:
         return 2 * n + 10 * p
     size = method.order * (1 + (options.dtype.kind == "c"))
-    return n * (p + 1) * (1 + size * (size + 3) // 2) // (2 if method.order else 1)
+    return n * (p + 1) * (7 + size * (size + 1)) // (2 if method.order else 7)
 
 
 def _estimate(problem: Problem, options: Options, method: Method) -> Estimate:
@@ -82,7 +85,7 @@ def _estimate(problem: Problem, options: Options, method: Method) -> Estimate:
     if method.one_design and method.on_host and kind is None:
         return estimates.with_enough_rows(spectral.estimate(whitened.rows), options)
     if problem.clusters is not None and not (method.on_host or method.in_groups):
-        stray = groups.stray_labels(whitened.rows, problem.clusters == kind)
+        stray = groups.stray_labels(whitened.rows, problem.clusters == method.clusters)
         whitened = whitened._replace(rows=whitened.rows.flagged(stray))
     fit, rows = (
         estimates.of_whitened(whitened, problem, options, method.estimate_scale),
@@ -95,10 +98,17 @@ def _estimate(problem: Problem, options: Options, method: Method) -> Estimate:
         problem = problem._replace(noise=AR(coefs))
         whitened = whitened_rows(problem, options, may_compress=kind is None)
         own, rows = estimates.of_whitened(whitened, problem, options, True), whitened.rows
-        fit = own._replace(noise=coefs).flagged(status).flagged(fit.status * (fit.status > 1))
+        fit = (
+            own._replace(noise=coefs)
+            .flagged(status)
+            .flagged(fit.status * ~has_estimate(fit.status))
+        )
     if isinstance(kind, HAC):
         return sandwich.with_serial_errors(fit, rows, kind)
-    if isinstance(kind, int):
-        count = min(kind, rows.y.shape[-1]) if method.in_groups else kind
-        return sandwich.with_clustered_errors(fit, rows, problem.clusters, count)
-    return fit if kind is None else sandwich.with_robust_errors(fit, rows, kind)
+    if kind == "cluster":
+        n, codes = rows.y.shape[-1], problem.clusters  # no rows at all have become an excluded one
+        count = min(method.clusters, n) if method.in_groups else method.clusters
+        return sandwich.with_clustered_errors(
+            fit, rows, pad_end(codes, -1, n - codes.shape[-1]), count
+        )
+    return sandwich.with_robust_errors(fit, rows, kind) if isinstance(kind, str) else fit

@@ -23,12 +23,12 @@ class LearnedMean(Fit):
     _sensitivity: Any  # None if no mean was learned
 
     @classmethod
-    def of(cls, mean: Any, learned: Learned, sensitivity: Any, names: Names) -> "LearnedMean":
+    def of(cls, mean: Any, learned: Learned, names: Names) -> "LearnedMean":
         xp, pools, batch = namespace(mean), learned.level.ndim, mean.shape[:-1]
         # A mean that was given per problem has the problems' axes after those of the pools.
         level, factor, rounding, sensitivity = jax.tree.map(
             lambda a: xp.expand_dims(a, tuple(range(pools, len(batch)))),
-            (learned.level, learned.mean_factor, learned.rounding, sensitivity),
+            (learned.level, learned.mean_factor, learned.rounding, learned.sensitivity),
         )
         zeros, status = xp.zeros(batch, level.dtype), flag(xp.isnan(mean).any(-1), Status.NONFINITE)
         errors = mean_errors(finite(factor), level[..., None, None])

@@ -29,7 +29,7 @@ from jaxest.tuning.plan import Plan
 class Learned(NamedTuple):
     """In roots and ratios, which stay in range where variances would not."""
 
-    prior: Array  # of the varying coefficients, as in `Estimates`
+    prior: Any  # of the varying coefficients, as in `Estimates`
     level: Array
     mean: Any = None  # (p,), in the caller's order, with zeros where it is given
     mean_factor: Any = None  # likewise, as in `Estimates`

@@ -10,16 +10,17 @@ from jaxest.inputs.problem import Options
 
 class Plan(NamedTuple):
     family: str  # "isotropic", "diagonal", "full" or "function"
-    function: Any
     order: tuple[int, ...]  # the varying coefficients, then the others
     varying: int
     pooled: bool
     given: int  # the means of this many leading coefficients are given, and the others learned
-    reml: bool
-    learn_scale: bool
-    max_steps: int
     options: Options
-    terms: tuple[Any, ...] | None  # the names of the varying coefficients, for a function
+    # Only the search needs the rest.
+    reml: bool = False
+    learn_scale: bool = False
+    max_steps: int = 0
+    function: Any = None
+    terms: tuple[Any, ...] | None = None  # the names of the varying coefficients, for that
     axes: Any = ()  # of the mesh that the pool is spread over
 
     @property

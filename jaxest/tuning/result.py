@@ -14,6 +14,7 @@ from jaxest.fit import Fit
 from jaxest.host.dispatch import run, run_whole
 from jaxest.hypotheses import Contrast, FTest
 from jaxest.inference import tables
+from jaxest.inference.estimate import Estimate
 from jaxest.inputs.labels import Names, named_pytree
 from jaxest.tuning import each, pooled
 from jaxest.tuning.mean import LearnedMean
@@ -63,7 +64,7 @@ class Tuned:
     """The optimiser's steps."""
     excluded: Int[Array, "*batch"]
     """How many problems failed, and were left out."""
-    _rows: Any
+    _rows: Any  # or, once they have been left behind, the `Estimate` from them
     _given: Any
     _learned: Learned
     _plan: Plan = dataclasses.field(metadata={"static": True})
@@ -75,6 +76,8 @@ class Tuned:
 
         Its errors include those of the learned mean.
         """
+        if isinstance(self._rows, Estimate):
+            return Fit(self._rows, self._plan.options.axis, self._names)
         return self._once(Tuned._posteriors)  # type: ignore[no-any-return]
 
     def contrast(self, c: Any) -> Contrast:
@@ -146,20 +149,32 @@ class Tuned:
             pooled.sensitivity, operands, ndims, plan, axis_name=plan.axes if inside else ()
         )[0]
 
+    def _is_testable(self) -> bool:
+        return self._plan.family != "full" or self._plan.varying <= MOST_TESTED
+
+    def _with_sensitivity(self) -> Learned:
+        plan, learned = self._plan, self._learned
+        is_needed = plan.pooled and plan.given < len(plan.order) and self._is_testable()
+        if not is_needed or learned.sensitivity is not None:
+            return learned
+        return learned._replace(sensitivity=self._once(Tuned._sensitivity))
+
+    def _without_data(self) -> "Tuned":
+        """With all that would be computed from the rows in their place."""
+        learned = self._with_sensitivity()
+        return dataclasses.replace(self, _rows=self.fit._estimate, _given=None, _learned=learned)
+
     def _mean(self) -> LearnedMean:
-        plan, sensitivity = self._plan, self._learned.sensitivity
-        if not plan.pooled:
+        if not (plan := self._plan).pooled:
             raise ValueError(
                 "Only a pool learns a mean to test. For each problem's tests, use tuned.fit."
             )
-        if plan.family == "full" and plan.varying > MOST_TESTED:
+        if not self._is_testable():
             raise ValueError(
                 f"Satterthwaite's degrees of freedom take a full prior on at most {MOST_TESTED} "
                 f"coefficients, but this one has {plan.varying}. The errors are in prior_mean_cov."
             )
-        if sensitivity is None and plan.given < len(plan.order):
-            sensitivity = self._once(Tuned._sensitivity)
-        return LearnedMean.of(self.prior_mean, self._learned, sensitivity, self._names)
+        return LearnedMean.of(self.prior_mean, self._with_sensitivity(), self._names)
 
     def __repr__(self) -> str:
         if isinstance(self.scale, jax.core.Tracer) or not hasattr(self.scale, "shape"):

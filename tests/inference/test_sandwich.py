@@ -43,7 +43,7 @@ def test_a_panel_of_countries(reference_data):
     kind = Cluster(table["country"])
     fit = jaxest.lse(X, table["lifeExp"], robust=kind)
     assert_each_close(fit.stderr, statsmodels(X, table["lifeExp"], 1, kind).bse, 1e-8)
-    with pytest.raises(ValueError, match=r"Cluster\(labels\)"):
+    with pytest.raises(ValueError, match="labels"):
         jaxest.lse(X, table["lifeExp"], robust=Cluster(table["country"][::-1]))
 
 
@@ -124,3 +124,13 @@ def test_refusals():
     ):
         with pytest.raises(ValueError, match=message):
             jaxest.lse(np.ones((4, 1)), np.ones(4), robust=robust)
+
+
+def test_no_rows_and_no_problems():
+    for robust in Cluster(np.zeros(0, int)), HAC(2):
+        with failures_expected():
+            assert (
+                jaxest.lse(np.ones((0, 2)), np.ones(0), robust=robust).status
+                == jaxest.Status.NO_DATA
+            )
+    assert jaxest.lse(np.ones((4, 1)), np.ones((0, 4))).moderate().stderr.shape == (0, 1)

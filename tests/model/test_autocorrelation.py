@@ -191,3 +191,21 @@ def test_derivative_in_a_shared_trend_under_stated_filters(x64, rng):
 
     slope = jax.jit(jax.grad(lambda t: jaxest.wls(X + t * dX, y, noise=AR(coefs)).coef.sum()))(0.0)
     assert_close(slope, (dense(1e-6) - dense(-1e-6)) / 2e-6, 1e-6)
+
+
+@pytest.mark.parametrize(("spacing", "true"), [(8, 0.95), (16, 0.98), (3, -0.8), (2, 0.6)])
+def test_rows_that_are_far_apart(rng, spacing, true):
+    """They are a process of their own, whose coefficient is a power of the true one."""
+    X, y = line(np.arange(60.0 * spacing)), coloured(normal(rng, 40, 60 * spacing), true)
+    fit = fit_ar(X, y, where=np.arange(len(X)) % spacing == 0)
+    compact = fit_ar(X[::spacing], y[:, ::spacing])
+    inside = (compact.noise.coefs[:, 0] * true > 0.05) & (compact.noise.coefs[:, 0] < 0.97)
+    assert inside.mean() > 0.8 and (fit.noise.coefs[inside] * true > 0).all()
+    assert_close(fit.noise.coefs[inside] ** spacing, compact.noise.coefs[inside], 1e-5)
+    assert_close(fit.stderr[inside], compact.stderr[inside], 1e-5)
+
+
+def test_high_orders_on_short_and_smooth_series(rng):
+    assert fit_ar(line(np.arange(20.0)), normal(rng, 10, 20).cumsum(1), 8).ok.all()
+    smooth = np.sin(np.arange(60) / 3) + 1e-3 * normal(rng, 10, 60)
+    assert fit_ar(line(np.arange(60.0)), smooth, 6).ok.all()

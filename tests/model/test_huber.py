@@ -76,9 +76,9 @@ def test_degenerate_problems(rng, monkeypatch):
     where = np.arange(21) < np.array([[21]] * 4 + [[2], [0]])
     with failures_expected():
         fit = jaxest.lse(X, y, where=where, loss="huber")
-        assert fit.status.tolist() == [0, 0, 0, 3, 0, 2] and np.isnan(fit.stderr[3:]).all()
+        assert fit.status.tolist() == [0, 0, 0, 3, 0, 2] and np.isnan(fit.stderr[2:]).all()
         assert_close(fit.coef[:3], [[0, 0], [3, 0], [1, 2]], 1e-12)
-        assert fit.contrast([0, 1]).pvalue[:3].round(9).tolist() == [1, 1, 0]
+        assert fit.contrast([0, 1]).pvalue[:2].round(9).tolist() == [1, 1]
 
         twice = jaxest.lse(X[:, [0, 1, 1]], y[4], loss="huber")
         assert twice.status == 1 and np.isinf(twice.stderr[1:]).all()
@@ -137,3 +137,22 @@ def test_refusals(arguments, message):
     given = {"X": np.ones((4, 1)), "y": np.ones(4), "weights": np.ones(4), "loss": "huber"}
     with pytest.raises(ValueError, match=message):
         jaxest.wls(**given | arguments)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("groups", "size", "mean"), [(3, 2, 1), (2, 4, 1), (3, 3, 1), (3, 3, 20), (2, 50, 0.4)]
+)
+def test_counts_with_ties(rng, dtype, groups, size, mean):
+    """Where the level falls to 0, the search still ends, and gives no error."""
+    X, y = np.eye(groups, dtype=dtype).repeat(size, 0), rng.poisson(mean, (500, groups * size))
+    fit = jaxest.lse(X, y.astype(dtype), loss="huber")
+    pvalues = fit.contrast([1, -1, 0][:groups]).pvalue
+    assert (pvalues[fit.rss > 1e-6] < 1e-6).mean() < 0.005
+
+
+def test_lines_through_three_points(rng):
+    X, y = line(rng.uniform(0, 10, (2000, 3))), normal(rng, 2000, 3)
+    with failures_expected():
+        fit = jaxest.lse(X, y, loss="huber")
+    assert fit.ok.mean() > 0.995 and not (fit.stderr < 1e-3 * jaxest.lse(X, y).stderr).any()

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxest.core import autoregression
-from jaxest.core.arrays import conj, constant, finite, namespace, trailing
+from jaxest.core.arrays import constant, finite, namespace, trailing
 from jaxest.core.product import matmul, matvec
 from jaxest.core.solve import solve
 from jaxest.core.sums import length
@@ -69,8 +69,9 @@ def _learn(order: int, one_design: bool, rows: Rows, fit: Any, skip: Array) -> t
         design = spectral.Design.of(fixed.Q, rank)
         point, done = spectral.best_point(design, design.lags_of(fixed.residuals)[1], skip)
     else:
-        correlation = (fixed.residuals[..., 1:] * conj(fixed.residuals[..., :-1])).sum(-1)
-        point, done = search.minimum(deviance, search.start_from(correlation, order), fixed, skip)
+        start = search.start_from(search.burg(fixed.residuals, order))
+        start = start if mask is None else search.best_start(deviance, start, fixed)
+        point, done = search.minimum(deviance, start, fixed, skip)
     point = point if xp is np else point + search.change(deviance, point, data, done & ~skip)
     return search.coefs_at(point, order), done
 

@@ -20,7 +20,8 @@ Deviance = Callable[[Array, Any], Array]
 EDGE = float(np.arctanh(0.999))  # the deviance can fall all the way to a random walk
 SPACING = 1e-4  # of the differences
 LAST_STEP = 1e-4  # which leaves an error of about its square
-MOST_STEPS = 100
+MOST_STEPS = 300
+GRID = 0.7, 0.93, 0.99  # of the first reflection, with either sign
 
 
 def coefs_at(point: Array, order: int) -> Array:
@@ -43,29 +44,31 @@ def _local(deviance: Deviance, point: Array, data: Any) -> tuple[Array, Array, A
     """The value, the gradient and the Hessian."""
     xp, size = namespace(point), point.shape[-1]
     units, pairs = np.eye(size), list(itertools.combinations(range(size), 2))
-    offsets = np.array([0 * units[0], *units, *-units, *(units[i] + units[j] for i, j in pairs)])
+    half = np.array([*units, *(units[i] + units[j] for i, j in pairs)])
+    offsets = np.concatenate([0 * units[:1], half, -half])
     values = deviance(point + SPACING * offsets.reshape(-1, *[1] * (point.ndim - 1), size), data)
-    centre, up, down = values[0], values[1 : size + 1], values[size + 1 : 2 * size + 1]
-    entries = {(i, i): up[i] + down[i] - 2 * centre for i in range(size)}
+    centre, up, down = values[0], values[1 : len(half) + 1], values[len(half) + 1 :]
+    bends = up + down - 2 * centre
+    entries = {(i, i): bends[i] for i in range(size)}
     for k, (i, j) in enumerate(pairs):
-        entries[i, j] = entries[j, i] = values[2 * size + 1 + k] - up[i] - up[j] + centre
+        entries[i, j] = entries[j, i] = (bends[size + k] - bends[i] - bends[j]) / 2
     hessian = xp.stack([entries[key] for key in sorted(entries)], -1).reshape(*point.shape, size)
-    return centre, xp.moveaxis(up - down, 0, -1) / (2 * SPACING), hessian / SPACING**2
+    return centre, xp.moveaxis((up - down)[:size], 0, -1) / (2 * SPACING), hessian / SPACING**2
 
 
 def _newton(point: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
     """A root of the inverse Hessian in the coordinates that are free to move, and if it is that.
 
-    Where the deviance does not curve upward, the sizes of the Hessian's diagonal stand in for it.
+    Where the deviance curves downward, the size of that curvature stands in for it.
     """
     xp, identity = namespace(point), np.eye(point.shape[-1])
     free = (abs(point) < EDGE) | (point * gradient > 0)
     hessian = xp.where(free[..., None] & free[..., None, :], hessian, identity)
-    sizes = abs(hessian.diagonal(axis1=-2, axis2=-1)).clip(min=1e-6)
-    root = hessian**-0.5 if len(identity) == 1 else linalg.upper_inverse(linalg.cholesky(hessian))
-    is_convex = xp.isfinite(root).all((-2, -1))
-    root = xp.where(is_convex[..., None, None], root, identity * sizes[..., None] ** -0.5)
-    return root * free[..., None], is_convex
+    sizes, vectors = abs(hessian[..., 0]), xp.ones_like(hessian)
+    if len(identity) > 1:
+        sizes, vectors = linalg.svd(finite(hessian))
+    is_convex = (xp.einsum("...ik,...ij,...jk->...k", vectors, hessian, vectors) > 0).all(-1)
+    return vectors * sizes.clip(min=1e-6)[..., None, :] ** -0.5 * free[..., None], is_convex
 
 
 class _State(NamedTuple):
@@ -84,7 +87,8 @@ def minimum(deviance: Deviance, start: Array, data: Any, skip: Array) -> tuple[A
         root, is_convex = _newton(point, gradient, hessian)
         move = -xp.einsum("...ij,...j", root, xp.einsum("...ij,...i", root, gradient))
         size, better = abs(move).max(-1), value <= state.value + 1e-13
-        is_last = (size < LAST_STEP) & is_convex | (abs(gradient).max(-1) < 1e-9)
+        # Along a flat valley, the steps stay long when there is nothing left to gain.
+        is_last = (size < LAST_STEP) & is_convex | (-xp.vecdot(gradient, move) < LAST_STEP**2)
         move = xp.where(better[..., None], move / xp.maximum(size, 1)[..., None], state.move / 2)
         after = _State(
             xp.where(better[..., None], point, state.point), xp.fmin(value, state.value), move
@@ -107,9 +111,33 @@ def change(deviance: Deviance, point: Array, data: Any, live: Array) -> Array:
     return tangent_only(-matvec(root, matvec(root.mT, finite(gradient))))
 
 
-def start_from(correlation: Array, order: int) -> Array:
-    """From that of neighbouring residuals. It is never 0, which can be a saddle."""
-    xp, first = namespace(correlation), finite(correlation)[..., None]
-    first = first * xp.arctanh(abs(first).clip(max=0.95)) / abs(first).clip(min=1e-30)
-    first = first * (np.arange(order) == 0) + 0.01
-    return joined([first.real, first.imag], -1) if xp.iscomplexobj(first) else first
+def best_start(deviance: Deviance, start: Array, data: Any) -> Array:
+    """Across wide gaps the deviance is flat around 0, so strong correlations are tried too."""
+    xp, first = namespace(start), np.arange(start.shape[-1]) == 0
+    points = xp.stack(
+        [start, *(xp.where(first, sign * np.arctanh(a), start) for sign in (1, -1) for a in GRID)]
+    )
+    values = xp.nan_to_num(deviance(points, data), nan=np.inf)
+    # Evenly spaced rows may not show the sign. It is then the first, which is positive.
+    best = (values <= values.min(0) + 1e-12).argmax(0)
+    return xp.take_along_axis(points, best[None, ..., None], 0)[0]
+
+
+def burg(residuals: Array, order: int) -> Array:
+    """Rough reflection coefficients, by Burg's method. A gap counts as a residual of 0."""
+    xp, forward, backward, reflections = namespace(residuals), residuals, residuals, []
+    for _ in range(order):
+        new, old = forward[..., 1:], backward[..., :-1]
+        reflections.append(
+            finite(2 * xp.vecdot(old, new) / (xp.vecdot(old, old) + xp.vecdot(new, new)))
+        )
+        own = reflections[-1][..., None]
+        forward, backward = new - own * old, old - conj(own) * new
+    return xp.stack(reflections, -1)
+
+
+def start_from(reflections: Array) -> Array:
+    """The point near them. It is never 0, which can be a saddle."""
+    xp, sizes = namespace(reflections), abs(reflections := finite(reflections))
+    point = reflections * xp.arctanh(sizes.clip(max=0.99)) / sizes.clip(min=1e-30) + 0.01
+    return joined([point.real, point.imag], -1) if xp.iscomplexobj(point) else point

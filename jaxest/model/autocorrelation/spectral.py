@@ -118,7 +118,7 @@ def best_point(design: Design, residuals: Lags, skip: Array) -> tuple[Array, Arr
 
     # The fit takes its share of the correlation out of the residuals.
     correlation = (n * residuals.neighbours + design.values.sum()) / 2 / (n - design.rank)
-    return search.minimum(deviance, search.start_from(correlation, 1), residuals, skip)
+    return search.minimum(deviance, search.start_from(correlation[..., None]), residuals, skip)
 
 
 @jax.tree_util.register_dataclass

@@ -3,7 +3,6 @@
 import functools
 import gc
 import importlib.metadata
-import os
 import platform
 import statistics
 import time
@@ -16,6 +15,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxest.core.route import cores
 
 Record = dict[str, Any]
 ROUNDS = 3
@@ -51,8 +52,7 @@ class Case:
     label: str
     problems: int
     contenders: Sequence[Contender]
-    expected: Any  # the leading part of the answer, from an independent method, or a call for it
-    tolerance: float  # on the error relative to the answer's size, at the 90th percentile
+    expected: Any  # an `Answer` from an independent method, or a call for one
     targets: dict[str, float]  # the least ratio of each group's best time to jaxest's
     input_bytes: int = 0
     facts: Record = field(default_factory=dict)
@@ -63,6 +63,20 @@ def jitted(function: Callable[..., Any], *arrays: Any) -> Callable[[], Callable[
         return functools.partial(jax.jit(lambda *a: function(*a)), *jax.device_put(arrays))
 
     return prepare
+
+
+def with_gradients(solver: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradients in y and X, then the value, of half the coefficients' squared norm."""
+
+    def call(X: Any, y: Any, *rest: Any) -> Any:
+        def loss(X: Any, y: Any) -> Any:
+            coef = solver(X, y, *rest)
+            return jnp.real(coef * coef.conj()).sum() / 2
+
+        value, (dX, dy) = jax.value_and_grad(loss, (0, 1))(X, y)
+        return dy, dX, value
+
+    return call
 
 
 def direct(function: Callable[..., Any], *arguments: Any) -> Callable[[], Callable[[], Any]]:
@@ -80,17 +94,6 @@ def warm_times(call: Callable[[], Any], budget: float) -> list[float]:
     while sum(times) < budget:
         times.append(seconds(call)[0])
     return times
-
-
-def relative_error(result: Any, expected: Any) -> float:
-    for method in ("cpu", "get"):  # PyTorch and CuPy keep their results on the device
-        result = getattr(result, method, lambda result=result: result)()
-    result, expected = np.asarray(result), np.asarray(expected)
-    result = result[None] if result.ndim < expected.ndim else result  # one problem
-    count = min(len(result), len(expected))
-    result, expected = result[:count].reshape(count, -1), expected[:count].reshape(count, -1)
-    error = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    return float(np.quantile(np.nan_to_num(error, nan=1e9, posinf=1e9), 0.9))
 
 
 def peak_bytes(call: Any) -> tuple[int, int]:
@@ -121,12 +124,12 @@ def first_call(contender: Contender, case: Case) -> tuple[Record, Callable[[], A
         first, result = result.seconds, result.answer
     answer = result[0] if isinstance(result, tuple) else getattr(result, "coef", result)
     case.expected = case.expected() if callable(case.expected) else case.expected
-    error_size = relative_error(answer, case.expected) if contender.checked else 0.0
+    error_size, accurate = case.expected.errors(answer) if contender.checked else (0.0, True)
     record |= dict.fromkeys(["seconds", "first_seconds"], first / contender.share)
     record |= {
         "compile_seconds": 0.0,
         "error": error_size,
-        "accurate": bool(error_size <= case.tolerance),
+        "accurate": accurate,
     }
     return record, None if self_timed else call
 
@@ -162,7 +165,10 @@ class SelfTimed:
 
 
 def run_case(suite: str, case: Case, budget: float) -> Record:
-    records = timed(case, budget)
+    with jax.enable_x64(
+        case.facts.get("dtype") not in ("float32", "complex64")
+    ):  # as users have it
+        records = timed(case, budget)
     jax.clear_caches()  # compiled kernels hold memory maps, of which a process has only so many
     ours = records[0]
     best: dict[str, float] = {}
@@ -205,7 +211,7 @@ def machine() -> Record:
     return {
         "device": jax.devices()[0].device_kind,
         "processor": names[0] if names else platform.processor(),
-        "cores": os.cpu_count(),
+        "cores": cores(),
         "copy_bytes_per_second": copy_bandwidth(),
         "python": platform.python_version(),
         "versions": {name: installed[name] for name in PACKAGES if name in installed},

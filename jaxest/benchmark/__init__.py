@@ -1,0 +1,1 @@
+"""Timing and checking, for `jaxest bench` and for the comparisons in `bench/`."""

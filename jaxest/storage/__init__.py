@@ -1,0 +1,1 @@
+"""Saved results: a versioned `.npz` file, which `docs/saving.md` describes."""

@@ -10,6 +10,7 @@ nav:
   - tuning.md
   - jax.md
   - large-data.md
+  - saving.md
   - gpu.md
   - accuracy.md
   - speed.md

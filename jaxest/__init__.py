@@ -23,7 +23,7 @@ def __getattr__(name: str) -> object:
     raise AttributeError(f"module 'jaxest' has no attribute {name!r}")
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AR",

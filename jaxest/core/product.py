@@ -19,7 +19,7 @@ from jaxest.core.route import Route, cores
 from jaxest.core.sums import row_sums
 
 UNROLLED = 16  # terms of a product that are written out
-WRITTEN_OUT = 4  # on a GPU, where more compile slowly, and a reduction is as fast
+WRITTEN_OUT = 4  # in a small matrix on a GPU, where more take longer to compile than a reduction
 RECOMPUTED = 3  # terms of a sum that cost less to repeat than to store
 LARGE = 1024  # entries of a product, past which the CPU's library is faster than those terms
 FUSED = 64  # entries of a product that one loop over a long axis sums
@@ -59,7 +59,7 @@ def _implementation(operands: tuple[Array, Array], ndim: int, route: Route) -> A
     reuse = math.prod(batch) // min(math.prod(x.shape[:ndim]) for x in operands)
     # On a GPU, a short sum fuses at no cost, where a product would be tuned as it compiles.
     if reuse < UNROLLED or k <= (1 if route.on_cpu else UNROLLED):
-        if not route.on_cpu and WRITTEN_OUT < k <= UNROLLED:
+        if not route.on_cpu and WRITTEN_OUT < k <= UNROLLED and j > 1 and i <= UNROLLED:
             return (a[..., None] * b[..., None, :, :]).sum(-2)
         if 0 < k <= (RECOMPUTED if route.on_cpu and i * j > LARGE else UNROLLED):
             product = total(a[..., m, None] * b[..., m, None, :] for m in range(k))

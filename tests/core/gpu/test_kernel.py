@@ -60,8 +60,8 @@ def test_posteriors_against_qr_of_the_stacked_rows(rng, dtype):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("n", [6, 256])
 def test_constant_columns_are_found(rng, dtype, n):
-    X = line(rng.uniform(0.1, 1000, (200, 1)).repeat(n, 1)).astype(dtype)
-    y, first = normal(rng, 200, n, dtype=dtype) + 3, X[:, 0].astype(float)
+    X = line(rng.uniform(0.1, 1000, (256, 1)).repeat(n, 1)).astype(dtype)
+    y, first = normal(rng, 256, n, dtype=dtype) + 3, X[:, 0].astype(float)
     with failures_expected():
         fit = jaxest.lse(X, y)
     assert (fit.status == Status.RANK_DEFICIENT).all() and (fit.rank == 1).all()

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact, Int, Real
 
+from jaxest.core.arrays import namespace
 from jaxest.covariance import AR
 from jaxest.host.arrays import is_dask, is_jax
 from jaxest.host.dispatch import run
@@ -103,7 +103,10 @@ class Fit:
 
     @property
     def dof(self) -> Real[Array, "*batch"]:
-        """nobs − rank, and not less than 0. Under forgetting, a row counts as its discount."""
+        """nobs − rank, and not less than 0. Under forgetting, a row counts as its discount.
+
+        `moderate` adds to it.
+        """
         if (rows := self._estimate.effective_nobs) is None:
             return (self.nobs - self.rank).clip(0)
         return (rows - self.rank.astype(rows.dtype)).clip(0)
@@ -308,11 +311,11 @@ class Fit:
         return f"{title}\n{tables.as_text(self.terms, rows, first, self.status.size)}"
 
     def _per_problem(self, value: Any) -> Any:
-        return (jnp if is_jax(value) else np).broadcast_to(value, self.status.shape).copy()
+        return namespace(value).broadcast_to(value, self.status.shape).copy()
 
     def _if_solved(self, value: Any, otherwise: float) -> Any:
         """A member of a design, which a failed problem may share with others."""
-        return (jnp if is_jax(value) else np).where(has_estimate(self.status), value, otherwise)
+        return namespace(value).where(has_estimate(self.status), value, otherwise)
 
     def _read(self, member: Callable[[Estimate], Array]) -> Any:
         """Compute a member, once. A traced value is not kept: it would outlive its trace."""
@@ -407,4 +410,4 @@ class Fit:
             )
             operands = ready_for((rows, index), self._estimate), rows, index
             values = run(members.by_group, operands, 0, function)
-        return (jnp if is_jax(values) else np).moveaxis(values, -1, max(self._axis, -values.ndim))
+        return namespace(values).moveaxis(values, -1, max(self._axis, -values.ndim))

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import numpy as np
+
+from jaxest.host.arrays import is_integer
 
 
 @jax.tree_util.register_dataclass
@@ -40,5 +41,5 @@ class HAC:
 
     def __post_init__(self) -> None:
         lags = self.lags
-        if isinstance(lags, bool) or not isinstance(lags, int | np.integer) or lags < 0:
+        if not is_integer(lags) or lags < 0:
             raise ValueError(f"lags must be an integer of at least 0, not {lags!r}.")

@@ -14,6 +14,7 @@ from jaxest.core.compress import whitened
 from jaxest.core.types import Rows
 from jaxest.core.windows import Series, chunked, unchunked, windows
 from jaxest.covariance import Covariance
+from jaxest.covariance.noise import Whitened
 from jaxest.estimators import Scale, split_scale
 from jaxest.fit import Fit
 from jaxest.host.arrays import is_jax
@@ -21,10 +22,9 @@ from jaxest.host.dispatch import run
 from jaxest.inference.estimate import Estimate
 from jaxest.inputs.checks import NanPolicy, check, check_count, refuse_correlated
 from jaxest.inputs.labels import Axis, Names
-from jaxest.inputs.problem import Options, Problem, batch_ndims, batch_of, row_part
+from jaxest.inputs.problem import Options, Problem, batch_ndims, row_part
 from jaxest.model import estimates
 from jaxest.model import groups as grouping
-from jaxest.model.noise import Whitened
 from jaxest.model.rows import whitened_rows
 from jaxest.status import Status, describe, flag, warn
 
@@ -86,7 +86,7 @@ def rolling(
 
 def _in_table(problem: Problem, table: grouping.Table, *static: Any) -> Estimate:
     """With each group's rows side by side, and then back in the table's order."""
-    if batch_of(grouping.with_arguments(Problem(np.empty((0, 0))), problem)):
+    if grouping.batch_of_arguments(problem):
         raise ValueError("With groups=, rolling takes one scale and one isotropic noise for all.")
     order, rows = table.segments.order, row_part(problem)
     xp = jnp if is_jax((problem, order)) else np

@@ -1,9 +1,8 @@
 """The outcome of each problem, and how failures are reported."""
 
 import enum
-import sys
+import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ _CAUSES = {
     Status.NO_DATA: "no row is in use, or too few for min_nobs or AR.estimate",
     Status.NONFINITE: 'NaN or inf is in use; nan_policy="omit" skips rows with NaN',
     Status.INVALID_COVARIANCE: "a negative weight, zero noise, or an invalid covariance",
-    Status.INVALID_LABEL: "a row in use has a label outside num_groups; exclude it with where=",
+    Status.INVALID_LABEL: "a label is outside num_groups or count; exclude its row with where=",
     Status.NOT_CONVERGED: "the search did not end",
 }
 
@@ -93,10 +92,8 @@ def warn(message: str | None) -> None:
     """Warn at the line that called the library."""
     if message is None:
         return
-    frame, level = sys._getframe(), 1
-    while frame.f_back and Path(__file__).parent in Path(frame.f_code.co_filename).parents:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, EstimationWarning, stacklevel=level)
+    own = os.path.dirname(__file__) + os.sep
+    warnings.warn(message, EstimationWarning, skip_file_prefixes=(own,))
 
 
 def reported(result: Any) -> Any:

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jaxtyping import ArrayLike
 
+from jaxest.core.arrays import namespace
 from jaxest.covariance import Covariance, is_correlated
 from jaxest.estimators import Scale, split_scale
-from jaxest.host.arrays import is_jax
 from jaxest.inputs.checks import NanPolicy, check, limit_square, require_variance
 from jaxest.inputs.eager import checked_once
 from jaxest.inputs.problem import Problem, run_problem
@@ -64,6 +62,6 @@ def leave_one_out(
         one_design = problem.X.ndim == 2 and problem.weights is problem.where is None
         work = n * (12 + 3 * n * square + (0 if one_design else 2 * p))
         result = run_problem(left_out.of_batch, problem, options, estimate, work=work)
-    xp, ndim = jnp if is_jax(result) else np, result.leverage.ndim
+    xp, ndim = namespace(result.leverage), result.leverage.ndim
     rows = (xp.moveaxis(a, -1, max(options.axis, -ndim)) for a in result[:-1])
     return reported(LeaveOneOut._make([*rows, result.status]))  # type: ignore[no-any-return]

@@ -25,6 +25,7 @@ def test_every_answer_is_checked_on_its_own_scale(rng):
 def test_the_command(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(measure, "copy_bandwidth", lambda: 1e9)
     monkeypatch.setattr(measure, "ROUNDS", 1)
+    monkeypatch.setattr(measure, "peak_bytes", lambda _: (0, 0))  # it compiles once more
     arguments = ["bench", "--shape", "40,9,2", "--json", str(path := tmp_path / "run.json")]
     assert not main(arguments)
     results = json.loads(path.read_text())["results"]

@@ -195,7 +195,8 @@ def test_stated_mse_is_the_empirical_one(rng, dtype):
 
 
 def test_diffusion_tensor_of_every_voxel(reference_data):
-    data = np.load(reference_data / "real/dmri_small_64D.npz")
+    with np.load(reference_data / "real/dmri_small_64D.npz") as file:
+        data = dict(file)
     signal, g = data["signal"].astype(float), np.nan_to_num(data["bvecs"])
     i, j = np.triu_indices(3)
     X = np.column_stack([np.ones(65), -data["bvals"][:, None] * g[:, i] * g[:, j] * (2 - (i == j))])
@@ -214,7 +215,8 @@ def test_diffusion_tensor_of_every_voxel(reference_data):
 
 
 def test_sea_temperature_trend_of_every_pixel(reference_data):
-    data = np.load(reference_data / "real/alboran_sst.npz")
+    with np.load(reference_data / "real/alboran_sst.npz") as file:
+        data = dict(file)
     sst, X = data["sst_celsius"], line(data["days_since_2017_01_01"])
     with pytest.warns(jaxest.EstimationWarning, match="NO_DATA"):
         fit = jaxest.lse(X, sst, axis=0, nan_policy="omit")

@@ -136,7 +136,7 @@ def test_labels_of_every_kind(tmp_path, labels):
 
 def test_a_file_that_is_damaged_foreign_or_newer(tmp_path):
     whole, path = (VERSION_1 / "fit.npz").read_bytes(), tmp_path / "file.npz"
-    flipped = whole.replace(np.load(VERSION_1 / "fit.npz")["rss"].tobytes(), bytes(32))
+    flipped = whole.replace(jaxest.load(VERSION_1 / "fit.npz").rss.tobytes(), bytes(32))
     np.savez(path, coef=np.ones(3))
     for content in b"", b"text", whole[:-30], whole[: len(whole) // 2], flipped, path.read_bytes():
         path.write_bytes(content)
@@ -164,3 +164,31 @@ def test_a_save_that_fails_leaves_the_earlier_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         jaxest.save(path, RESULTS["summary"]())
     assert path.read_bytes() == before and os.listdir(tmp_path) == ["fit.npz"]
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.Index(["a", None, "c", "d"]),
+        pd.Index([1, np.nan, 3, 4]),
+        pd.Index([2**53 + 1, None, 2**53 + 3, 5], "Int64"),
+    ],
+    ids=str,
+)
+def test_missing_labels(tmp_path, index):
+    y = Y.set_axis(index)
+    jaxest.save(path := tmp_path / "summary.npz", jaxest.summarize(X, y))
+    assert_close(jaxest.load(path).update(X, y).lse().rss, 2 * jaxest.lse(X, y).rss)
+
+
+def test_timestamps_survive_a_save_and_jit(tmp_path):
+    design, y = np.column_stack([TIMES**0, 1.7e9 + 60 * TIMES]), jnp.asarray(TIMES + np.sin(TIMES))
+    jaxest.save(path := tmp_path / "summary.npz", made := jaxest.summarize(design, y))
+    path.chmod(0o600)
+    jaxest.save(path, loaded := jaxest.load(path))
+    assert (
+        jax.tree.structure(loaded) == jax.tree.structure(made)
+        and path.stat().st_mode & 0o777 == 0o600
+    )
+    slope = jax.jit(lambda summary: summary.lse().coef[1])(loaded)
+    assert_close(slope, np.polyfit(60 * TIMES, y, 1)[0], 1e-5)

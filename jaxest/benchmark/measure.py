@@ -118,7 +118,7 @@ def first_call(contender: Contender, case: Case) -> tuple[Record, Callable[[], A
         if contender.group == "jaxest":
             raise
         # A peer that is missing or out of memory must not end the run.
-        reason = f"{type(error).__name__}: {str(error).splitlines()[0][:80]}"
+        reason = f"{type(error).__name__}: {str(error).partition('\n')[0][:80]}"
         return record | {"skipped": reason}, None
     if self_timed := isinstance(result, SelfTimed):
         first, result = result.seconds, result.answer

@@ -29,7 +29,7 @@ NOISE = 0.25  # the LMMSE's variance, beside a prior of 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--shape", type=_shape, metavar="B,n,p", help="by default three typical ones"
+        "--shape", type=_shape, metavar="B,n,p", help="with n ≥ p; by default three shapes"
     )
     parser.add_argument(
         "--dtype", choices=["float32", "float64", "complex64", "complex128"], default="float32"
@@ -40,9 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _shape(text: str) -> tuple[int, ...]:
     sizes = tuple(int(size) if size.strip().isdecimal() else 0 for size in text.split(","))
     if len(sizes) != 3 or min(sizes) < 1 or sizes[1] < sizes[2]:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not problems,rows,columns with rows ≥ columns"
-        )
+        raise argparse.ArgumentTypeError(f"{text!r} is not three positive numbers B,n,p with n ≥ p")
     return sizes
 
 

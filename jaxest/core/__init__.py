@@ -1,1 +1,1 @@
-"""The numerical core: weighted rows in, a solution out. It imports nothing from above."""
+"""The algebra of triangles and what runs it. Of the rest, it imports only `status`."""

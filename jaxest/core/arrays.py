@@ -24,7 +24,7 @@ def namespace(*arrays: Any) -> Any:
 
 
 def constant[T](a: T) -> T:
-    """Under differentiation."""
+    """`a`, with no derivative."""
     return lax.stop_gradient(a) if isinstance(a, jax.Array) else a
 
 

@@ -47,6 +47,11 @@ def compress(rows: Rows, with_ones: bool = False, shared: bool = False) -> Trian
     return (_compressed if namespace(*rows) is np else _differentiable)(shared, rows)  # type: ignore[no-any-return]
 
 
+def square_triangle(A: Array) -> Array:
+    """That of the rows [X 1 y]."""
+    return compress(Rows(A[..., :-2], A[..., -1], constant=A[..., -2])).square()
+
+
 def whitened(A: Array, rows: Rows) -> tuple[Array, Array | None, Array]:
     """Differentiably: √w A with zeros for faulty values, √w, and each row's status."""
     xp, w, root = namespace(A), rows.weight(), None

@@ -19,6 +19,7 @@ from jaxest.core.entries import (
 # With its columns scaled to unit length, a design's singular values below this many ε of the
 # largest count as zero. Rounding leaves about 3 ε there, and the contract starts at 100 ε.
 CUTOFF = 16
+PIVOT_FLOOR = 8  # in ε: pivots and eigenvalues this small are indistinguishable from zero
 SWEEPS = 40  # of Jacobi's method, whose convergence is quadratic and takes about six
 
 

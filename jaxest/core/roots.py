@@ -19,7 +19,6 @@ from jaxest.core.arrays import (
     inner,
     joined,
     namespace,
-    or_nan,
     real_diagonal,
     total,
     trailing,
@@ -29,12 +28,12 @@ from jaxest.core.batches import batch_shape
 from jaxest.core.compress import compress
 from jaxest.core.primitive import BatchedPrimitive
 from jaxest.core.product import matmul
+from jaxest.core.rank import PIVOT_FLOOR
 from jaxest.core.route import Route
 from jaxest.core.sums import length
 from jaxest.core.types import Rows
 from jaxest.status import Status, flag
 
-ROUNDING = 8  # in ε: pivots and eigenvalues this small are indistinguishable from zero
 GAP = 32  # a ratio of eigenvalues
 
 
@@ -85,28 +84,23 @@ def whitening_beside_identity(A: Array, zeros: Array | None = None) -> Whitening
     return _beside_identity((zeros, A), A.ndim - 2)
 
 
-def inverse_root(matrix: Array) -> Array:
-    """The whitening matrix of the Hermitian part, or NaN unless that is definite."""
-    if matrix.size == 0:
-        return matrix
-    inverse, status = whitening(hermitian_part(matrix))
-    return or_nan(inverse, status == Status.OK.value)
-
-
 def _from_matrix(operands: Any, ndim: int, route: Route) -> Whitening:
     matrix, (W, status) = operands[0], _definite_shapes(operands, ndim)
     kernels = route.kernels("factorisations", namespace(matrix))
     if kernels is not None and kernels.suit("whitening", status.shape, W.shape[-2:]):
         return Whitening(*kernels.run("whitening", [matrix], [W, status]))
     scaled, scale, status = _unit_diagonal(matrix, route)
-    R, least = linalg.cholesky(scaled) * scale[..., None, :], ROUNDING * np.finfo(matrix.dtype).eps
+    R, least = (
+        linalg.cholesky(scaled) * scale[..., None, :],
+        PIVOT_FLOOR * np.finfo(matrix.dtype).eps,
+    )
     return _from_triangle(R, least**0.5, status, matrix.dtype)
 
 
 def _from_factor(operands: Any, ndim: int, route: Route) -> Whitening:
     L = operands[1]
     R, status = _triangle(hermitian(route.widen(L)))
-    return _from_triangle(R, ROUNDING * np.finfo(L.dtype).eps, status, L.dtype)
+    return _from_triangle(R, PIVOT_FLOOR * np.finfo(L.dtype).eps, status, L.dtype)
 
 
 def _from_factor_and_identity(operands: Any, ndim: int, route: Route) -> Whitening:
@@ -182,7 +176,7 @@ def _status(matrix: Array, ndim: int, route: Route) -> Array:
     """Eigenvalues may be negative by what rounding the entries can do."""
     xp, p, (scaled, _, status) = namespace(matrix), matrix.shape[-1], _unit_diagonal(matrix, route)
     rounding = (
-        ROUNDING * p * float(np.finfo(matrix.dtype).eps) * abs(scaled).sum(-1).max(-1).clip(1)
+        PIVOT_FLOOR * p * float(np.finfo(matrix.dtype).eps) * abs(scaled).sum(-1).max(-1).clip(1)
     )
     R = linalg.cholesky(scaled + rounding[..., None, None] * identity_like(scaled))
     indefinite = flag(~(real_diagonal(R) > 0).all(-1), Status.INVALID_COVARIANCE)
@@ -208,12 +202,15 @@ def _semidefinite(matrix: Array, ndim: int, route: Route) -> Semidefinite:
         unscaled, split = V / scale[..., None], values > 1.5 * p
         quotients = inner(unscaled.mT, (hermitian_part(finite(route.widen(matrix))) @ unscaled).mT)
         largest = xp.where(split, 1, values).max(-1, keepdims=True)
-        cutoff, signed = ROUNDING * eps * largest, xp.where(split | (quotients > values / 2), 1, -1)
+        cutoff, signed = (
+            PIVOT_FLOOR * eps * largest,
+            xp.where(split | (quotients > values / 2), 1, -1),
+        )
         values = xp.where(values < cutoff, quotients, signed.astype(values.dtype) * values)
         # Null directions leave a gap above them. Where the values fall steadily past the matrix's
         # rounding, as a fine smoothness penalty's do, only those that it visibly disturbs are null.
         steady = ((values > cutoff) & (values < GAP * cutoff)).any(-1, keepdims=True)
-        own_rounding = min(ROUNDING * float(np.finfo(values.dtype).eps), eps / 16) * largest
+        own_rounding = min(PIVOT_FLOOR * float(np.finfo(values.dtype).eps), eps / 16) * largest
         disturbed = own_rounding - values.min(-1, keepdims=True).clip(max=0)
         null = split | (values <= xp.where(steady, xp.minimum(cutoff, disturbed), cutoff))
         root = xp.sqrt(xp.maximum(values, 0))

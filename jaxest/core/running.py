@@ -12,8 +12,7 @@ from jax import Array
 
 from jaxest.core import linalg
 from jaxest.core.arrays import constant, joined, namespace, trailing
-from jaxest.core.compress import compress
-from jaxest.core.types import Rows
+from jaxest.core.compress import square_triangle
 from jaxest.core.x64 import in_double
 
 Pair = tuple[Array, Array]  # the high part and the low part
@@ -57,7 +56,7 @@ def _absorbed_jvp(primals: Any, tangents: Any) -> Any:
 
     def plainly(triangle: Pair, rows: Array) -> Pair:
         A = joined([triangle[0] + triangle[1], rows], -2)
-        T = compress(Rows(A[..., :-2], A[..., -1], constant=A[..., -2])).square()
+        T = square_triangle(A)
         precision = np.finfo(primals[1].dtype)
         parts = (
             jax.lax.reduce_precision(a, precision.nexp, precision.nmant) for a in (T.real, T.imag)

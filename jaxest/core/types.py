@@ -150,7 +150,7 @@ class Triangle(NamedTuple):
     def square(self) -> Array:
         return joined([self.R, self.constant[..., None], self.projection[..., None]], -1)
 
-    def stacked(self, status: bool = True) -> Rows:
+    def stacked(self) -> Rows:
         """The rows of all the triangles along the last batch axis."""
         ndim = self.nobs.ndim - 1
         X, y, constant = jax.tree.map(
@@ -159,7 +159,7 @@ class Triangle(NamedTuple):
             ),
             (self.R, self.projection, self.constant),
         )
-        return Rows(X, y, status=self.row_status.max(-1) if status else None, constant=constant)
+        return Rows(X, y, status=self.row_status.max(-1), constant=constant)
 
     def counted_in(self, merged: "Triangle") -> "Triangle":
         """The triangle of those stacked rows, with the tallies of the rows that they stand for."""
@@ -213,6 +213,11 @@ def design_batch(rows: Rows, prior: Prior | None = None) -> tuple[int, ...]:
 def shares_designs(rows: Rows) -> bool:
     """Whether a design, with its weights, has several responses."""
     return design_batch(rows) != batch_shape(rows, rows.y.ndim - 1)
+
+
+def needs_ones(wanted: tuple[str, ...]) -> bool:
+    """Whether those members of a `Solution` need the column of ones."""
+    return "spread" in wanted or "centre" in wanted
 
 
 def member_type(name: str, p: int, with_ones: bool, dtype: np.dtype) -> tuple[tuple[int, ...], Any]:

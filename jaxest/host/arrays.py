@@ -44,6 +44,10 @@ def for_device(array: Any) -> np.ndarray:
     return copy
 
 
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
 def is_dask(value: Any) -> bool:
     return hasattr(value, "__dask_graph__") and hasattr(value, "chunks")
 

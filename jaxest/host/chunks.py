@@ -200,7 +200,7 @@ def _unmerge(result: np.ndarray, merged: tuple[int, ...], batch: tuple[int, ...]
 
 
 def _room(
-    leaves: list[np.ndarray], batch: tuple[int, ...], work: int, copied: bool, threads: int
+    leaves: list[np.ndarray], batch: tuple[int, ...], work: int, equal: bool, threads: int
 ) -> int:
     """How many problems make a chunk."""
     total = math.prod(batch)
@@ -208,13 +208,13 @@ def _room(
     shared = sum(leaf.nbytes for leaf in leaves) - sum(leaf.nbytes for leaf in own)
     each = sum(leaf.nbytes for leaf in own) // total + 8 * work + 1
     converted = any(not leaf.dtype.isnative or leaf.dtype.char not in "?bfdFD" for leaf in own)
-    budget = min(COPY_BYTES, CHUNK_BYTES) if copied or converted or work else CHUNK_BYTES
+    budget = min(COPY_BYTES, CHUNK_BYTES) if equal or converted or work else CHUNK_BYTES
     budget = THREAD_BYTES if threads > 1 else budget
-    budget = CHUNK_BYTES if copied and jax.default_backend() != "cpu" else budget
+    budget = CHUNK_BYTES if equal and jax.default_backend() != "cpu" else budget
     # Every chunk factors what is shared again, so a chunk is large beside that.
     least = max(budget // 32, min(64 * shared, 256 << 20), each) // each
     # The last of equal chunks is padded, which wastes little once there are several.
-    return max(least, min(total // 4 if copied else total, budget // each))
+    return max(least, min(total // 4 if equal else total, budget // each))
 
 
 def _chunk_shape(batch: tuple[int, ...], room: int, equal: bool) -> tuple[int, ...]:

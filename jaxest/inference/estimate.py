@@ -65,7 +65,10 @@ class Estimate(NamedTuple):
         return self._replace(status=status, **marked)
 
     @property
+    def counted_rows(self) -> Array:
+        return self.nobs if self.effective_nobs is None else self.effective_nobs  # type: ignore[no-any-return]
+
+    @property
     def dof(self) -> Array:
         """In the precision of rss. It may be negative."""
-        rows = self.nobs if self.effective_nobs is None else self.effective_nobs
-        return rows.astype(self.rss.dtype) - self.rank.astype(self.rss.dtype)
+        return self.counted_rows.astype(self.rss.dtype) - self.rank.astype(self.rss.dtype)

@@ -24,8 +24,7 @@ NEWTON_STEPS = 15
 
 
 def moderated(fit: Estimate) -> Estimate:
-    rows = fit.nobs if fit.effective_nobs is None else fit.effective_nobs
-    operands = fit.residual_norm, fit.rounding, fit.variance, rows, fit.rank, fit.status
+    operands = fit.residual_norm, fit.rounding, fit.variance, fit.counted_rows, fit.rank, fit.status
     members = run(_members, operands, 0, 1 + is_complex(fit.coef))
     return fit._replace(**members)
 

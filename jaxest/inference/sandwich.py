@@ -72,10 +72,10 @@ def with_robust_errors(
 
 def with_serial_errors(fit: Estimate, rows: Rows, kind: HAC) -> Estimate:
     """Bartlett's weights are those that the squares of moving sums give to each lag."""
-    xp, scores, width = namespace(fit.coef), _scores(fit, rows), kind.lags + 1
+    xp, scores, width = namespace(fit.coef), _scores(fit, rows), int(kind.lags) + 1
     sums = xp.pad(scores, [(0, 0)] * (scores.ndim - 1) + [(kind.lags, kind.lags)])
     count, terms = scores.shape[-1] + kind.lags, []
-    for size in (1 << bit for bit in range(int(width).bit_length())):  # sums of that many rows
+    for size in (1 << bit for bit in range(width.bit_length())):  # sums of that many rows
         sums = sums[..., : -size // 2] + sums[..., size // 2 :] if size > 1 else sums
         terms += [sums[..., width % size :][..., :count]] if width & size else []
     return _with_scores(fit, total(terms).mT, None, 1 / width, compress)

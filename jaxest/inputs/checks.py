@@ -16,7 +16,7 @@ from jaxest.covariance import (
     Precision,
     is_correlated,
 )
-from jaxest.host.arrays import is_jax, result_dtype
+from jaxest.host.arrays import is_integer, is_jax, result_dtype
 from jaxest.host.precision import Precise
 from jaxest.host.stored import derived, unmasked
 from jaxest.inputs.containers import Labelled, read
@@ -216,7 +216,7 @@ def require_variance(problem: Problem) -> None:
 def check_count(name: str, value: Any) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} sets a shape, so it cannot be traced. Make it a static argument.")
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+    if not is_integer(value) or value < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}.")
     return int(value)
 

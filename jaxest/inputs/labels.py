@@ -81,10 +81,19 @@ def named_pytree[T](cls: type[T]) -> type[T]:
     return cls
 
 
+def is_missing(label: Any) -> bool:
+    """NaN, or pandas' NA or NaT."""
+    return (
+        type(label).__name__ in ("NAType", "NaTType") or isinstance(label, float) and label != label
+    )
+
+
 def _key(label: Any) -> Hashable:
     """Equal for equal labels. Times have many types, units and zones, which do not hash alike."""
     if isinstance(label, tuple):
         return tuple(map(_key, label))
+    if is_missing(label):
+        return None  # so that one equals another
     if isinstance(label, datetime.date | datetime.timedelta):
         if hasattr(label, "asm8"):  # pandas keeps nanoseconds
             label = label.asm8
@@ -100,7 +109,9 @@ def _key(label: Any) -> Hashable:
 
 
 def _keys(labels: Iterable[Any]) -> Iterator[Hashable]:
-    is_plain = isinstance(labels, np.ndarray) and labels.dtype.kind in "biufU"
+    is_plain = isinstance(labels, np.ndarray) and (
+        labels.dtype.kind in "biuU" or labels.dtype.kind == "f" and not np.isnan(labels).any()
+    )
     return iter(labels.tolist()) if is_plain else map(_key, labels)  # type: ignore[attr-defined]
 
 

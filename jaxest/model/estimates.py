@@ -8,11 +8,11 @@ from jax import Array
 from jaxest.core.arrays import constant, namespace, or_nan
 from jaxest.core.solve import solve
 from jaxest.core.types import Solution
+from jaxest.covariance.noise import Whitened, variance_status
+from jaxest.covariance.prior import relative_to
 from jaxest.inference.estimate import Estimate, FromResiduals
 from jaxest.inference.uncertainty import Factored, Uncertainty
 from jaxest.inputs.problem import Options, Problem, in_precision
-from jaxest.model.noise import Whitened, variance_status
-from jaxest.model.prior import relative_to
 from jaxest.model.rows import whitened_rows
 from jaxest.model.wide import estimate as wide
 from jaxest.status import Status, flag, has_estimate

@@ -59,7 +59,7 @@ def table_of(call: Call) -> Table | None:
     if total == 0 or count == 0:
         raise ValueError("With groups=, the table needs at least one row, but X has none.")
     batch = *batch_of(row_part(problem)), count
-    own = batch_of(with_arguments(Problem(np.empty((0, 0))), problem))
+    own = batch_of_arguments(problem)
     if len(own) > len(batch) or any(
         a not in (1, b) for a, b in zip(own[::-1], batch[::-1], strict=False)
     ):
@@ -117,6 +117,10 @@ def with_arguments(rows: Problem, problem: Problem) -> Problem:
     return rows._replace(
         noise=noise, prior=problem.prior, prior_mean=problem.prior_mean, scale=problem.scale
     )
+
+
+def batch_of_arguments(problem: Problem) -> tuple[int, ...]:
+    return batch_of(with_arguments(Problem(np.empty((0, 0))), problem))
 
 
 def with_robust_errors(

@@ -37,7 +37,9 @@ def run(call: Call, method: Method) -> Estimate:
         problem = problem if table is None else table.compressed(problem, options)
         return run_problem(estimates.estimate, problem, options, method.estimate_scale)  # type: ignore[no-any-return]
     if table is not None and str(method.robust).startswith("HC") and not method.order:
-        return table.run(groups.with_robust_errors, problem, options, *method[:2])  # type: ignore[no-any-return]
+        return table.run(
+            groups.with_robust_errors, problem, options, method.estimate_scale, method.robust
+        )  # type: ignore[no-any-return]
     if table is not None and any(
         isinstance(a, jax.core.Tracer) for a in (call.codes, problem.clusters)
     ):
@@ -74,6 +76,7 @@ def _within_groups(clusters: np.ndarray, codes: np.ndarray) -> np.ndarray:
 
 
 def _work(method: Method, n: int, p: int, options: Options) -> int:
+    """Temporary elements per problem, which set the size of a chunk."""
     if method.one_design and method.robust is None:
         return 2 * n + 10 * p
     size = method.order * (1 + (options.dtype.kind == "c"))
@@ -109,6 +112,6 @@ def _estimate(problem: Problem, options: Options, method: Method) -> Estimate:
         n, codes = rows.y.shape[-1], problem.clusters  # no rows at all have become an excluded one
         count = min(method.clusters, n) if method.in_groups else method.clusters
         return sandwich.with_clustered_errors(
-            fit, rows, pad_end(codes, -1, n - codes.shape[-1]), count
+            fit, rows, pad_end(codes, -1, n - codes.shape[-1]).clip(max=count - 1), count
         )
     return sandwich.with_robust_errors(fit, rows, kind) if isinstance(kind, str) else fit

@@ -11,8 +11,8 @@ from jaxest.core.batches import batch_shape
 from jaxest.core.compress import compress
 from jaxest.core.types import Reading, Rows, Triangle
 from jaxest.covariance import is_correlated
+from jaxest.covariance.noise import Whitened, variance_status, with_weights
 from jaxest.inputs.problem import Options, Problem, Tally, in_precision
-from jaxest.model.noise import Whitened, variance_status, with_weights
 
 
 def whitened_rows(problem: Problem, options: Options, may_compress: bool = False) -> Whitened:

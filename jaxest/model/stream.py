@@ -9,9 +9,8 @@ from jax import Array
 from jaxest.core import running
 from jaxest.core.arrays import namespace, trailing
 from jaxest.core.batches import per_problem
-from jaxest.core.compress import compress
+from jaxest.core.compress import compress, square_triangle
 from jaxest.core.running import Pair
-from jaxest.core.types import Rows
 from jaxest.inference.estimate import Estimate
 from jaxest.inputs.problem import Options, Problem, Tally
 from jaxest.model import estimates
@@ -119,7 +118,7 @@ def with_columns(stream: Stream, order: tuple[int, ...]) -> Stream:
     """X's columns in that order."""
     xp, columns = namespace(stream.status), np.r_[order, -2, -1]
     rows = (stream.triangle + stream.correction)[..., columns]
-    triangle = compress(Rows(rows[..., :-2], rows[..., -1], constant=rows[..., -2])).square()
+    triangle = square_triangle(rows)
     return stream._replace(triangle=triangle, correction=xp.zeros_like(triangle))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -12,7 +13,6 @@ import numpy as np
 
 from jaxest.fit import Fit
 from jaxest.host.arrays import is_dask
-from jaxest.host.precision import on_host
 from jaxest.storage import results, values
 from jaxest.summary import Summary
 from jaxest.tuning.result import Tuned
@@ -44,7 +44,7 @@ def save(path: str | os.PathLike[str], result: Fit | Summary | Tuned) -> None:
 
         result = jax.tree.unflatten(tree, dask.compute(*leaves))
     encode = values.Encoder()
-    content = encode(results.record_of(on_host(result)), "")
+    content = encode(results.record_of(result), "")
     header = json.dumps({"format": FORMAT, "version": VERSION, "content": content})
 
     target = Path(path).resolve()
@@ -55,6 +55,8 @@ def save(path: str | os.PathLike[str], result: Fit | Summary | Tuned) -> None:
             np.savez(file, allow_pickle=False, header=np.bytes_(header), **encode.arrays)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, new)
         new.replace(target)
 
 

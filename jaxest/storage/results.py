@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxest import covariance
 from jaxest.fit import Fit
+from jaxest.host.precision import has_precise, keeping_digits, on_host
 from jaxest.inference.estimate import Estimate, FromResiduals
 from jaxest.inference.uncertainty import Factored
 from jaxest.inputs.labels import Axis, Groups, Names
@@ -51,25 +52,31 @@ COVARIANCES = {
 
 
 def record_of(result: Fit | Summary | Tuned) -> Record:
+    is_mixed, result = has_precise(result), on_host(result)
     if isinstance(result, Fit):
         own = {"kind": "fit", "axis": result._axis, **_of_estimate(result._estimate)}
     elif isinstance(result, Summary):
         own = {"kind": "summary", "axis": result._axis, **_of_summary(result)}
     else:
         own = {"kind": "tuned", "axis": result._plan.options.axis, **_of_tuned(result)}
-    return own | _of_names(result._names)
+    return own | {"double_beside_single": is_mixed} | _of_names(result._names)
 
 
 def result_of(record: Record) -> Fit | Summary | Tuned:
     names = _names(record)
     if record["kind"] == "fit":
-        return Fit(_estimate(record), record["axis"], names)
+        return Fit(_held(_estimate(record), record), record["axis"], names)
     return {"summary": _summary, "tuned": _tuned}[record["kind"]](record, names)  # type: ignore[return-value]
+
+
+def _held(arrays: Any, record: Record) -> Any:
+    """So that they pass through `jit` as they did before."""
+    return keeping_digits(arrays) if record["double_beside_single"] else arrays
 
 
 def _of_names(names: Names) -> Record:
     def labels(values: Any) -> Any:
-        if values is None or hasattr(values, "__array__"):
+        if values is None or isinstance(getattr(values, "dtype", None), np.dtype):
             return values if values is None else np.asarray(values)
         return np.fromiter(values, object)
 
@@ -173,12 +180,9 @@ def _of_summary(summary: Summary) -> Record:
 def _summary(record: Record, names: Names) -> Summary:
     high, low = record["triangle"]
     rows: Any = tuple(np.asarray(word, np.int32) for word in divmod(record["nobs"], WORD))
-    effective, logdet = (
-        tuple(part.astype(high.real.dtype) for part in record[name])
-        for name in ("effective_nobs", "noise_logdet")
-    )
-    own = Stream(high, low.astype(high.dtype), rows, effective, logdet, record["status"])
-    return Summary(own, record["noise_is_stated"], record["axis"], names)
+    effective, logdet = tuple(record["effective_nobs"]), tuple(record["noise_logdet"])
+    own = Stream(high, low, rows, effective, logdet, record["status"])
+    return Summary(_held(own, record), record["noise_is_stated"], record["axis"], names)
 
 
 def _of_tuned(tuned: Tuned) -> Record:
@@ -221,7 +225,7 @@ def _tuned(record: Record, names: Names) -> Tuned:
     return Tuned(
         _covariance(record["prior"]),
         **members,
-        _rows=_estimate(record["fit"]),
+        _rows=_held(_estimate(record["fit"]), record),
         _given=None,
         _learned=learned,
         _plan=plan,

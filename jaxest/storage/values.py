@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxest.inputs.frames import is_a
+from jaxest.inputs.labels import is_missing
 
 
 class Encoder:
@@ -37,6 +38,8 @@ class Encoder:
         return self._label(value, name)
 
     def _label(self, value: Any, name: str) -> Any:
+        if is_missing(value):
+            return None
         if isinstance(value, datetime.datetime):
             zone = getattr(value.tzinfo, "key", None)
             return {
@@ -51,8 +54,8 @@ class Encoder:
         if is_a(value, "pandas", "Interval"):
             return {"interval": self([value.left, value.right, value.closed], name)}
         raise TypeError(
-            f"save cannot store the {type(value).__name__} in {name}. Use text, numbers, times or "
-            "tuples of those as labels, and dicts, lists and tuples of arrays as parameters."
+            f"save cannot store the {type(value).__name__} in {name}. It takes text, integers, "
+            "floats, dates and timestamps, in lists, plain tuples and dicts with text keys."
         )
 
 

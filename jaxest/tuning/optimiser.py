@@ -23,7 +23,7 @@ class Round(NamedTuple):
     value: Any  # of the state that the round was given
     done: Any
     context: Any
-    gradient: Any = None  # at the point, if `value` is its value too; otherwise NaN
+    gradient: Any = None  # at the point. None or NaN makes the descent evaluate it.
 
 
 def search(

@@ -25,7 +25,7 @@ from jaxest.tuning.split import Split
 MOST_TESTED = 32  # varying coefficients under a full prior, whose Hessian has q⁴ entries
 
 
-def batch_ndims(rows: Any, mean: Any) -> tuple[int, int]:
+def operand_ndims(rows: Any, mean: Any) -> tuple[int, int]:
     """Those of a call's reduced rows and of its given mean."""
     ndim = rows.batch_ndim if isinstance(rows, Split) else rows.y.ndim - 1
     is_whole = isinstance(rows, Split) and rows.codes is not None
@@ -127,7 +127,7 @@ class Tuned:
 
     def _estimate(self) -> Any:
         plan, learned = self._plan, self._learned._replace(point=None, frame=None, sensitivity=None)
-        operands, ndims = (self._rows, self._given, learned), batch_ndims(self._rows, self._given)
+        operands, ndims = (self._rows, self._given, learned), operand_ndims(self._rows, self._given)
         if not plan.pooled:
             return run(each.posteriors, operands, (*ndims, self.scale.ndim), plan)
         estimate = run(pooled.posteriors, operands, (*ndims, 0), plan)
@@ -140,7 +140,7 @@ class Tuned:
     def _sensitivity(self) -> Any:
         plan, learned = self._plan, self._learned
         operands = self._rows, self._given, (learned.point, learned.frame)
-        ndims = *batch_ndims(self._rows, self._given), 0
+        ndims = *operand_ndims(self._rows, self._given), 0
         # Outside its `shard_map`, the result holds the whole pool.
         inside = set(jax.tree.leaves(plan.axes)) <= set(
             jax.sharding.get_abstract_mesh().manual_axes

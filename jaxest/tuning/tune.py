@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxest.covariance import AR, Covariance
+from jaxest.covariance import Covariance
+from jaxest.estimators import split_scale
 from jaxest.host.arrays import is_jax
 from jaxest.host.dispatch import run, run_whole
 from jaxest.inputs.checks import NanPolicy, check, check_choice, check_count
@@ -32,11 +33,11 @@ from jaxest.tuning import each, split
 from jaxest.tuning import pooled as pooling
 from jaxest.tuning.members import given_mean
 from jaxest.tuning.plan import Plan
-from jaxest.tuning.result import Tuned, batch_ndims
+from jaxest.tuning.result import Tuned, operand_ndims
 
 Family = Literal["isotropic", "diagonal", "full"] | Callable[[Any], Covariance]
 MOST_IN_FULL = 256  # varying coefficients under a full prior
-ONE_BY_ONE = 100  # NumPy problems, whose searches take less time than compiling one for all
+ONE_BY_ONE = 100  # NumPy problems, up to which a loop is faster than compiling
 
 
 def tune_prior(
@@ -115,7 +116,7 @@ def tune_prior(
         pooled=pooled,
         given=0 if pooled and prior_mean is None else q,
         reml=method == "reml",
-        learn_scale=noise is None or (isinstance(noise, AR) and noise.var is None),
+        learn_scale=split_scale(None, noise)[1],
         max_steps=check_count("max_steps", max_steps),
         options=options,
         terms=tuple(names.terms[j] for j in order[:q])
@@ -123,7 +124,7 @@ def tune_prior(
         else None,
     )
     mean, rows = problem.prior_mean, _reduced(problem._replace(prior_mean=None), table, plan)
-    operands, ndims = (rows, mean, init), (*batch_ndims(rows, mean), 0)
+    operands, ndims = (rows, mean, init), (*operand_ndims(rows, mean), 0)
     if pooled:
         members, status = run_whole(pooling.tune, operands, ndims, plan, axis_name=axis_name)
         if mean is not None:
@@ -158,10 +159,10 @@ def _reduced(problem: Problem, table: grouping.Table | None, plan: Plan) -> Any:
     if plan.pooled:
         return table.run(split.of_table, problem, plan)
     triangles = table.compressed(problem, plan.options)._replace(constant=None)
-    return run_problem(_without_noise, triangles, plan.options)
+    return run_problem(_at_unit_variance, triangles, plan.options)
 
 
-def _without_noise(problem: Problem, options: Options) -> Problem:
+def _at_unit_variance(problem: Problem, options: Options) -> Problem:
     return row_model.at_unit_variance(problem, problem.noise and problem.noise.var)
 
 

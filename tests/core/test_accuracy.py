@@ -272,7 +272,8 @@ def test_many_columns_that_are_only_rounding(rng, form, dtype, n, p, width):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_real_weights(reference_data, dtype):
     """Diffusion MRI, whose weights span eight orders of magnitude."""
-    data = np.load(reference_data / "real/dmri_small_64D.npz")
+    with np.load(reference_data / "real/dmri_small_64D.npz") as file:
+        data = dict(file)
     signal, g = data["signal"].reshape(-1, 65)[::4].astype(dtype), np.nan_to_num(data["bvecs"])
     i, j = np.triu_indices(3)
     X = np.column_stack([np.ones(65), -data["bvals"][:, None] * g[:, i] * g[:, j]]).astype(dtype)

@@ -102,6 +102,7 @@ np.savez(f"{folder}/{index}.npz", coef=coef.addressable_data(0), prior=prior.add
 """
 
 
+@pytest.mark.exhaustive
 def test_two_processes(problems, tmp_path):
     np.savez(tmp_path / "problems.npz", *problems)
     with socket.create_server(("127.0.0.1", 0)) as free:

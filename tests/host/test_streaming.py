@@ -74,6 +74,7 @@ def test_a_call_past_the_limits_is_refused_before_it_allocates():
 @pytest.mark.filterwarnings(
     "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )
+@pytest.mark.exhaustive
 def test_a_dask_worker_can_die(rng):
     X, y = normal(rng, 6, 2), normal(rng, 640, 6)
     slow = dask.array.from_array(y, (32, 6)).map_blocks(

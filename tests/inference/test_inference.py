@@ -127,7 +127,8 @@ def test_rounding_is_never_significant(rng, dtype, call):
 
 
 def test_contrast_for_every_gene(reference_data):
-    data = np.load(reference_data / "real/tissue_gene_expression.npz")
+    with np.load(reference_data / "real/tissue_gene_expression.npz") as file:
+        data = dict(file)
     c = np.array([0, 1, -1, 0, 0, 0, 0])
     ours = jaxest.lse(data["design"], data["expression"], axis=0).contrast(c)
     theirs = [sm.OLS(y, data["design"]).fit().t_test(c).pvalue for y in data["expression"].T]

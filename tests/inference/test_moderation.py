@@ -14,7 +14,8 @@ GENES = json.loads((Path(__file__).parents[1] / "model/learned_noise.json").read
 
 @pytest.mark.parametrize("case", GENES, ids=lambda case: str(case["each"]))
 def test_against_limma(reference_data, case):
-    data = np.load(reference_data / "real/tissue_gene_expression.npz")
+    with np.load(reference_data / "real/tissue_gene_expression.npz") as file:
+        data = dict(file)
     tissue = np.unique(data["tissue"], return_inverse=True)[1]
     kept = np.tril(tissue[:, None] == tissue).sum(1) <= case["each"]
     X, y = np.eye(7)[tissue[kept]], data["expression"][kept].T

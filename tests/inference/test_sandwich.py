@@ -134,3 +134,14 @@ def test_no_rows_and_no_problems():
                 == jaxest.Status.NO_DATA
             )
     assert jaxest.lse(np.ones((4, 1)), np.ones((0, 4))).moderate().stderr.shape == (0, 1)
+
+
+def test_padding_beside_a_group_of_many_clusters(rng):
+    groups = np.arange(3).repeat([100_000, 70, 100])
+    X, y, labels = (
+        normal(rng, len(groups), 2),
+        normal(rng, len(groups)),
+        -np.arange(len(groups)) // 2,
+    )
+    fit, own = jaxest.lse(X, y, groups=groups, robust=Cluster(labels)), groups == 1
+    assert_close(fit.stderr[1], statsmodels(X[own], y[own], 1, Cluster(labels[own])).bse)

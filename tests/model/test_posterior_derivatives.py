@@ -31,7 +31,7 @@ def derivative_cases():
     noises, forms = itertools.cycle(NOISES), ["narrow", "wide", "roots"]
     for i, (prior, form) in enumerate(itertools.product(PRIORS, forms)):
         case = prior, next(noises), form, ["f8", "c16"][i % 2], i % 5 < 2
-        quick = (prior, form) in {("diagonal", "wide"), ("flat diagonal", "wide")}
+        quick = (prior, form) == ("flat diagonal", "wide")
         if "precision" not in prior or form == "narrow":
             yield pytest.param(*case, marks=[] if quick else [pytest.mark.exhaustive])
 
@@ -91,6 +91,7 @@ def test_errors_whose_squares_underflow():
     assert_close(fit.stderr, [1e-30, 1e-30], 1e-6)
 
 
+@pytest.mark.exhaustive
 def test_a_vague_intercept_beside_plain_problems_under_vmap(rng):
     X, y, var = (
         normal(rng, 3, 20, 100, dtype="f4"),
@@ -124,6 +125,7 @@ def test_the_error_under_a_factor_of_few_columns(rng, form):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.exhaustive
 def test_the_derivative_of_a_long_gain(rng):
     def theirs(X, w, noise):
         return np.linalg.solve(H(X) * w @ X + noise * np.eye(2), H(X) * w)

@@ -79,6 +79,7 @@ def test_a_common_coefficient_has_the_error_of_the_mean(rng):
     assert (test.pvalue > 0.01).all()
 
 
+@pytest.mark.exhaustive
 def test_tests_under_jit_and_vmap(rng):
     X, y = normal(rng, 2, 12, 5, 2), normal(rng, 2, 12, 5) + 2 * normal(rng, 2, 12, 1)
     X[..., 0] = 1

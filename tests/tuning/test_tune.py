@@ -101,6 +101,7 @@ def test_weights_gaps_and_a_given_mean(rng):
     assert_close(tuned.log_evidence, -best.fun * COUNT)
 
 
+@pytest.mark.exhaustive
 def test_single_precision_reaches_the_true_prior_on_many_problems(rng):
     root = np.array([[1, 0], [0.5, 0.3]])
     X, y, beta = simulate(rng, root, 1_000_000, 4, np.float32)
@@ -268,9 +269,9 @@ def more(*values):
 @pytest.mark.parametrize(
     ("layout", "arguments"),
     [
-        ("table", {"varying": [1, 0], "method": "reml"}),
-        ("batch", {"pooled": False, "varying": [0, 1]}),
-        more("batch", {}),
+        ("batch", {}),
+        more("table", {"varying": [1, 0], "method": "reml"}),
+        more("batch", {"pooled": False, "varying": [0, 1]}),
         more("short", {"varying": [0], "prior": "isotropic", "prior_mean": 1.0}),
         more("shared", {"varying": [0, 1], "method": "reml", "prior": "diagonal"}),
         more("complex", {"varying": [0, 1], "method": "reml"}),

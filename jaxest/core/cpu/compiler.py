@@ -80,7 +80,8 @@ for _module in algebra, rank, steps:
 def _version() -> str:
     """Of all that the machine code depends on. Numba itself watches one source file only."""
     digest = hashlib.sha256(f"{numba.__version__} {target.NAME} {target.FEATURES}".encode())
-    for path in sorted(Path(algebra.__file__).parent.rglob("*.py")):
+    core = Path(algebra.__file__).parent
+    for path in [*sorted(core.rglob("*.py")), core.parent / "status.py"]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

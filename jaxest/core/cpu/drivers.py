@@ -25,7 +25,7 @@ from jaxest.core.cpu.target import block_rows, lane_count
 from jaxest.core.entries import Part
 from jaxest.core.fields import ROWS
 from jaxest.core.route import cores
-from jaxest.core.types import PER_DESIGN, Prior, Rows, Triangle, member_type
+from jaxest.core.types import PER_DESIGN, Prior, Rows, Triangle, member_type, needs_ones
 
 WIDEST = 256  # columns. Past that, the working matrices outgrow the cache and LAPACK is faster.
 RESPONSES = 32  # that a lane takes at a time
@@ -57,7 +57,7 @@ def triangle(rows: Rows, wanted: tuple[str, ...]) -> Members:
 
 
 def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...]) -> Members:
-    has_constant = "spread" in wanted or "centre" in wanted
+    has_constant = needs_ones(wanted)
     arrays = fields.inputs(rows if has_constant else rows._replace(constant=None), prior)
     request = Request(rows.dtype, rows.reading.omit_nan, has_constant, wanted, cores())
     return _run(sources_of(rows, arrays), request)
@@ -97,7 +97,7 @@ def _run(sources: dict[str, Source], request: Request, may_split: bool = True) -
 
 
 def _by_runs(sources: dict[str, Source], request: Request, runs: int) -> Members:
-    """Reduce equal runs of each problem's rows apart, and then the stack of their triangles."""
+    """Reduce equal runs of each problem's rows, and then the stack of their triangles."""
     *batch, n, p = sources["X"].layout.shape
     ndim, xp = len(batch), namespace(*(source.array for source in sources.values()))
 

@@ -32,7 +32,7 @@ from jaxest.core.entries import (
     unit,
     where,
 )
-from jaxest.core.roots import ROUNDING
+from jaxest.core.rank import PIVOT_FLOOR
 from jaxest.core.route import cores
 from jaxest.core.steps import INVALID, NONFINITE
 
@@ -132,7 +132,7 @@ def _whitening(job: Any) -> None:
                 total = less(total, R[i, j], W[t, j])
             W[t, i] = total = total * real(R[i, i])
             inflation = inflation + abs2(total * sizes[i])
-        definite = definite & (inflation * (ROUNDING * eps) < 1.0)
+        definite = definite & (inflation * (PIVOT_FLOOR * eps) < 1.0)
     status = where(definite, 0.0, where(probe == 0.0, INVALID, NONFINITE))
     job.status[0] = status = where(invalid, INVALID, status)
     if any_of(status > 0.0):

@@ -25,7 +25,7 @@ from jaxest.core.fields import of_rows
 from jaxest.core.steps import is_short, leaves_range, weigh
 
 # Rounding grows with the number of blocks that one triangle absorbs in sequence. So runs of this
-# many rows are absorbed apart, and their triangles are merged in pairs.
+# many rows are absorbed separately, and their triangles are merged in pairs.
 RUN = 256
 
 # What `load_block` needs of a job. The tallies come first.

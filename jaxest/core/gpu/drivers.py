@@ -14,7 +14,7 @@ from jaxest.core.batches import batch_shape
 from jaxest.core.gpu import kernel
 from jaxest.core.portable import drivers as portable
 from jaxest.core.route import REDOING
-from jaxest.core.types import Prior, Rows, design_batch, member_shapes
+from jaxest.core.types import Prior, Rows, design_batch, member_shapes, needs_ones
 
 FEWEST = 1024  # problems. Fewer leave most of a GPU idle, and do not repay the compilation.
 LONGEST = 32 * kernel.RUN  # rows, whose runs merge in sequence
@@ -50,7 +50,7 @@ def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...]) -> Members:
     def otherwise(rows: Rows, prior: Prior | None) -> Members:
         return portable.solve(rows, prior, wanted, REDOING)
 
-    has_constant = "spread" in wanted or "centre" in wanted
+    has_constant = needs_ones(wanted)
     rows = rows if has_constant else rows._replace(constant=None)
     return _run(rows, prior, has_constant, wanted, otherwise)
 

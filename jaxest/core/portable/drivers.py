@@ -9,7 +9,15 @@ from jaxest.core.arrays import joined, namespace, pad_end
 from jaxest.core.batches import batch_shape, map_chunks
 from jaxest.core.portable import gram, reduction, solution
 from jaxest.core.route import Route
-from jaxest.core.types import Prior, Rows, Triangle, design_batch, member_shapes, shares_designs
+from jaxest.core.types import (
+    Prior,
+    Rows,
+    Triangle,
+    design_batch,
+    member_shapes,
+    needs_ones,
+    shares_designs,
+)
 from jaxest.status import Status, flag
 
 Members = dict[str, Array]
@@ -24,7 +32,7 @@ def triangle(rows: Rows, wanted: tuple[str, ...], route: Route) -> Members:
 def solve(rows: Rows, prior: Prior | None, wanted: tuple[str, ...], route: Route) -> Members:
     def members(rows: Rows, prior: Prior | None) -> Members:
         results = solution.solve(_reduce(rows, prior, route), prior, design_batch(rows, prior))
-        if {"centre", "spread"} & set(wanted):
+        if needs_ones(wanted):
             results["centre"], results["spread"] = reduction.spread(rows)
         return results
 
@@ -38,7 +46,7 @@ def _reduce(rows: Rows, prior: Prior | None, route: Route) -> Triangle:
     if route.only_reflections:
         R, c, rest = reduction.factors(rows, reduction.householder)
     elif route.double_sums and rows.dtype.char in "fF":
-        R, c, rest = gram.in_double(rows, suitable)
+        R, c, rest = gram.from_double_sums(rows, suitable)
     elif rows.X.shape[-2] >= p and not shares_designs(rows):
         R, c, rest = gram.in_two_rounds(rows, suitable)
     else:

@@ -33,7 +33,7 @@ Factors = tuple[Array, Array, Array]
 RAISED = 64
 
 
-def in_double(rows: Rows, suitable: Any) -> Factors:
+def from_double_sums(rows: Rows, suitable: Any) -> Factors:
     """For single-precision rows, squaring in double loses less than rounding the rows has."""
     xp, (XX, Xy, yy) = namespace(*rows), _sums(rows)
     R, present, valid = _raised_cholesky(XX)

@@ -14,9 +14,9 @@ from jaxest.core.solve import solve
 from jaxest.core.sums import length
 from jaxest.core.types import Rows, used
 from jaxest.core.x64 import in_double
+from jaxest.covariance import noise, prior
 from jaxest.inference.estimate import Estimate
 from jaxest.inference.members import ROUNDING
-from jaxest.model import noise, prior
 from jaxest.model.autocorrelation import search, spectral
 from jaxest.status import Status, flag, has_estimate
 

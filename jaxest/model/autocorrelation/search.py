@@ -57,7 +57,7 @@ def _local(deviance: Deviance, point: Array, data: Any) -> tuple[Array, Array, A
 
 
 def _newton(point: Array, gradient: Array, hessian: Array) -> tuple[Array, Array]:
-    """A root of the inverse Hessian in the coordinates that are free to move, and if it is that.
+    """A root of the inverse Hessian where the point is free to move, and whether it is definite.
 
     Where the deviance curves downward, the size of that curvature stands in for it.
     """

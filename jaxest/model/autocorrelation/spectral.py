@@ -19,12 +19,12 @@ from jaxest.core.product import matmul, matvec
 from jaxest.core.sums import length
 from jaxest.core.types import Rows
 from jaxest.core.x64 import in_double
+from jaxest.covariance.noise import Whitened
 from jaxest.inference.estimate import Estimate
 from jaxest.inference.members import ROUNDING
 from jaxest.inference.uncertainty import Uncertainty
 from jaxest.model import estimates
 from jaxest.model.autocorrelation import search
-from jaxest.model.noise import Whitened
 from jaxest.status import Status, flag, has_estimate
 
 

@@ -21,8 +21,8 @@ from jaxest.core.batches import batch_shape
 from jaxest.core.product import matmul, matvec, times
 from jaxest.core.sums import length
 from jaxest.covariance import Covariance, Factor
+from jaxest.covariance.prior import Root
 from jaxest.inference.uncertainty import Factored, Uncertainty, leaves_span
-from jaxest.model.prior import Root
 from jaxest.model.wide.split import Split
 
 

@@ -117,7 +117,7 @@ def _marginal(problem: Wide) -> tuple[Array, Array]:
 
 
 def _factorised(problem: Wide) -> tuple[tuple[Array, ...], Array]:
-    """The roots of S's diagonal, F and FFᴴ = S⁻¹, and whether they serve, as no fault does."""
+    """The roots of S's diagonal, F and FFᴴ = S⁻¹, and whether S is well conditioned and valid."""
     S, status = _marginal(problem)
     F, sizes = linalg.upper_inverse(linalg.cholesky(S)), real_diagonal(S) ** 0.5
     inverse = matmul(F, hermitian(F))

@@ -29,11 +29,11 @@ from jaxest.core.roots import Whitening, whitening_beside_identity
 from jaxest.core.solve import solve
 from jaxest.core.sums import length
 from jaxest.core.types import Prior, Rows, Solution
+from jaxest.covariance.prior import Root
 from jaxest.inference.uncertainty import Factored
-from jaxest.model.prior import Root
 from jaxest.status import Status, flag
 
-STRONG = 16  # times the size of the largest column that is exceeded by one for each row
+STRONG = 16  # a column is strong at this many times the (n + 1)-th largest, for n rows in use
 
 
 class Strong(NamedTuple):

@@ -18,9 +18,10 @@ from jaxest.core.arrays import finite, hermitian, hermitian_part, namespace
 from jaxest.core.product import matmul
 from jaxest.core.roots import semidefinite_status, whitening
 from jaxest.core.types import Rows
-from jaxest.model import noise, prior
+from jaxest.covariance import noise, prior
+from jaxest.host.arrays import is_integer
 
-MOST_LAGS = 20  # that are estimated: each step of the search takes their square in fits
+MOST_LAGS = 20  # the highest order to estimate. A step of the search takes about order² fits.
 
 
 class Covariance:
@@ -286,11 +287,7 @@ class AR(Covariance):
         >>> jaxest.wls(np.ones((40, 1)), y, noise=jaxest.AR.estimate(1)).noise.coefs.round(1)
         array([0.4])
         """
-        if (
-            type(order) is bool
-            or not isinstance(order, int | np.integer)
-            or not 1 <= order <= MOST_LAGS
-        ):
+        if not is_integer(order) or not 1 <= order <= MOST_LAGS:
             raise ValueError(f"order must be an integer from 1 to {MOST_LAGS}, not {order!r}.")
         return EstimatedAR(int(order))
 

@@ -23,7 +23,7 @@ from jaxest.core.arrays import (
 from jaxest.core.product import matmul
 from jaxest.core.roots import semidefinite_root, whitening
 from jaxest.core.types import Prior
-from jaxest.model.noise import variance_status
+from jaxest.covariance.noise import variance_status
 from jaxest.status import Status, flag
 
 

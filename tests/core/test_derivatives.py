@@ -98,7 +98,7 @@ def dense_readings(fit, new, *names, scale=1):
     [
         ("isotropic", "f8", 2),
         ("diagonal", "c16", 1),
-        ("dense", "f8", 2),
+        pytest.param("dense", "f8", 2, marks=pytest.mark.exhaustive),
         ("dense", "c16", 1),
         ("factor", "c16", 1),
         ("precision", "c16", 1),
@@ -162,7 +162,9 @@ def test_a_design_per_problem_with_gaps(rng, dtype, order):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("p", "diagonal"), [(3, True), (3, False), (90, True)])
+@pytest.mark.parametrize(
+    ("p", "diagonal"), [(3, True), (3, False), pytest.param(90, True, marks=pytest.mark.exhaustive)]
+)
 def test_singular_prior(rng, p, diagonal):
     v = normal(rng, p) * (np.arange(p) > 0)
     prior, C = (

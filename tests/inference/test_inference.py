@@ -151,7 +151,9 @@ def test_intervals_cover(rng, dtype):
     assert_close(shares, 0.95, 0.004)
 
 
-@pytest.mark.parametrize(("p", "dtype"), [(3, np.complex128), (90, np.float64)])
+@pytest.mark.parametrize(
+    ("p", "dtype"), [(3, np.complex128), pytest.param(90, np.float64, marks=pytest.mark.exhaustive)]
+)
 def test_draws_follow_the_posterior(rng, p, dtype):
     var = np.r_[np.inf, 0, np.ones(p - 2)]
     fit = jaxest.lmmse(

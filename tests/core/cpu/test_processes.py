@@ -50,6 +50,7 @@ def installed(tmp_path):
     return lambda kind="int64": python("script.py", kind, cwd=tmp_path, **nowhere)
 
 
+@pytest.mark.exhaustive
 def test_the_cache_survives_a_crowd_an_upgrade_and_damage(installed, tmp_path):
     with ThreadPoolExecutor() as pool:
         assert {value for value, _ in pool.map(installed, ["int64", "float64", "int64"])} == {"16"}

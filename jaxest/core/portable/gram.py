@@ -83,7 +83,9 @@ def _columns(rows: Rows, dtype: np.dtype) -> Array:
     A = joined([rows.design().astype(dtype, copy=False), rows.y.astype(dtype)[..., None]], -1)
     if w is not None:
         A = xp.sqrt(w.astype(A.real.dtype))[..., None] * used(w[..., None], A)
-    if is_complex(A):
+    if is_complex(A) and xp is np:
+        A = np.ascontiguousarray(A).view(A.real.dtype)  # type: ignore[assignment]
+    elif is_complex(A):
         A = xp.stack([A.real, A.imag], -1).reshape(*A.shape[:-1], 2 * A.shape[-1])
     return pad_end(A, -2, -A.shape[-2] % block_height(*A.shape[-2:]))
 

@@ -93,6 +93,14 @@ def finite(a: Array) -> Array:
     return a if xp is np and is_finite.all() else xp.where(is_finite, a, 0)
 
 
+def where_finite(operation: Callable[..., Array], a: Array, other: Array) -> Array:
+    """`operation(a, other)`, with NaN and inf in `a` kept out of the derivative in `other`."""
+    xp = namespace(a, other)
+    if xp is np:
+        return operation(a, other)
+    return xp.where(xp.isfinite(a), operation(finite(a), other), a)
+
+
 def all_finite(a: Array, axis: int | tuple[int, ...]) -> Array:
     """On the CPU, a sum of floats vectorises where a reduction of booleans does not."""
     if namespace(a) is np and np.isfinite(a).all():  # NumPy is slow to reduce short axes

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxest.core.arrays import namespace, trailing
+from jaxest.core.arrays import namespace, trailing, where_finite
 from jaxest.core.batches import batch_shape
 from jaxest.core.compress import compress
 from jaxest.core.types import Reading, Rows, Triangle
@@ -77,7 +77,8 @@ def at_unit_variance(problem: Problem, variance: Array | None) -> Problem:
     status = xp.maximum(status, variance_status(variance, variance > 0))
     variance = xp.where((variance > 0) & xp.isfinite(variance), variance, 1)
     X, y, constant = jax.tree.map(
-        lambda x: x * trailing(variance**-0.5, x), (problem.X, problem.y, problem.constant)
+        lambda x: where_finite(xp.multiply, x, trailing(variance**-0.5, x)),
+        (problem.X, problem.y, problem.constant),
     )
     tally = Tally(nobs, logdet + nobs.astype(logdet.dtype) * xp.log(variance), status)
     return Problem(X, y, constant=constant, tally=tally)

@@ -1,5 +1,6 @@
 """Learn the prior of one pool, differentiably in its data."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -88,7 +89,12 @@ def _estimates(
     )
 
 
-_differentiable = jax.custom_jvp(_search, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(plan: Plan, data: Data, written: Written | None) -> tuple[Estimates, Outcome]:
+    estimates, outcome = _search(plan, data, written)
+    # A stated noise level is a constant, but vmap must batch it here as it does in the rule.
+    live = jnp.isfinite(estimates.deviance)
+    return jax.tree.map(lambda a: jnp.where(live, a, a), estimates), outcome
 
 
 @_differentiable.defjvp

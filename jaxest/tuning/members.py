@@ -15,6 +15,7 @@ from jaxest.core.arrays import (
     namespace,
     or_nan,
     trailing,
+    where_finite,
 )
 from jaxest.covariance import Covariance, Dense, Diagonal, Factor, Isotropic
 from jaxest.inference.estimate import Estimate
@@ -110,8 +111,10 @@ def posterior(problem: Problem, level: Array, plan: Plan) -> Estimate:
     """Under a relative prior, at a noise level that may be 0, or have a square out of range."""
     xp, level = namespace(problem.y), level.astype(np.finfo(problem.X.dtype).dtype)
     divisor = xp.where(level > 0, level, 1)[..., None]
-    mean = None if problem.prior_mean is None else problem.prior_mean / divisor
-    fit = model.estimate(problem._replace(y=problem.y / divisor, prior_mean=mean), plan.options)
+    y, mean = jax.tree.map(
+        lambda a: where_finite(xp.divide, a, divisor), (problem.y, problem.prior_mean)
+    )
+    fit = model.estimate(problem._replace(y=y, prior_mean=mean), plan.options)
     own: Any = fit.uncertainty
     flat = 0 if plan.pooled else len(plan.order) - plan.varying
     logs = (fit.nobs - flat).astype(level.dtype) * xp.where(

@@ -304,6 +304,25 @@ def test_derivative_in_the_data(rng, layout, arguments):
     assert_each_close(found, expected, rtol=1e-3, atol=2e-4)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("pooled", [True, False])
+def test_failed_problems_leave_the_gradient_of_the_others(rng, pooled):
+    """They share a design, a stated noise and, in a pool, a prior."""
+    X, y, _ = simulate(rng, np.eye(3) + 0.5, 16, 8)
+    X, mean, dX = X[0], normal(rng, 16, 3), normal(rng, 8, 3)
+    y[0, 0], y[1, 0], mean[2, 0] = np.nan, np.inf, np.nan
+
+    def total(t, first):
+        tuned = tune_prior(
+            X + t * dX, y[first:], noise=1 + t, prior_mean=mean[first:], pooled=pooled
+        )
+        xp = np if isinstance(tuned.scale, np.ndarray) else jnp
+        return xp.nansum(tuned.log_evidence) + tuned.fit.coef[3 - first :].sum()
+
+    expected = (total(1e-4, 3) - total(-1e-4, 3)) / 2e-4
+    assert_each_close(jax.jit(jax.grad(total), static_argnums=1)(0.0, 0), expected, rtol=1e-3)
+
+
 @pytest.mark.parametrize("dtype", [float, complex])
 @pytest.mark.parametrize("sizes", [(1, 6), (9, 14)])  # shorter than the common columns, and longer
 @pytest.mark.parametrize("given", [None, 0.5])

@@ -121,7 +121,7 @@ def with_value(value: Array, expression: Array) -> Array:
 @jax.custom_jvp
 def tangent_only(a: Array) -> Array:
     """Zeros with the derivatives of `a`, whose value need not be computed."""
-    return jnp.zeros_like(a)
+    return jnp.where(False, a, 0)  # unlike `zeros_like`, batched by vmap as the derivative is
 
 
 tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), tangents[0]))

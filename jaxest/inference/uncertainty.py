@@ -67,7 +67,7 @@ class Uncertainty(ABC):
 @jax.custom_jvp
 def as_root(root: Array, cov: Array) -> Array:
     """`root`, which also takes on the derivative of a covariance, as far as its span allows."""
-    return root
+    return root + tangent_only(cov).sum(-1, keepdims=True)  # batched by vmap as the derivative is
 
 
 @as_root.defjvp

@@ -60,6 +60,7 @@ def test_merge_and_failures(rng):
         first.update(X, y, forget=99)
 
 
+@pytest.mark.exhaustive
 def test_a_million_updates_in_single_precision(rng):
     X = line(normal(rng, 1_000_000, dtype=np.float32))
     y = X[:, 1] * np.linspace(0, 5, len(X), dtype=np.float32) + normal(

@@ -102,7 +102,7 @@ def dense_readings(fit, new, *names, scale=1):
         ("dense", "c16", 1),
         ("factor", "c16", 1),
         ("precision", "c16", 1),
-        ("ar", "c16", 1),
+        pytest.param("ar", "c16", 1, marks=pytest.mark.exhaustive),
     ],
 )
 def test_lmmse(rng, kind, dtype, order):
@@ -122,7 +122,10 @@ def test_lmmse(rng, kind, dtype, order):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("dtype", "order", "count"), [("c16", 2, 1), ("f8", 1, 16)])
+@pytest.mark.parametrize(
+    ("dtype", "order", "count"),
+    [pytest.param("c16", 2, 1, marks=pytest.mark.exhaustive), ("f8", 1, 16)],
+)
 def test_weighted_least_squares(rng, dtype, order, count):
     X, y, new = (normal(rng, *shape, dtype=dtype) for shape in [(N, P), (count, N), (1, P)])
 

@@ -183,6 +183,7 @@ def test_error_under_another_noise(rng, kind):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.exhaustive
 def test_inference_is_differentiable(rng):
     X, y, dX = normal(rng, 8, 2), normal(rng, 8), normal(rng, 8, 2)
 

@@ -59,6 +59,7 @@ def test_failed_perfect_and_lone_problems(rng):
     assert_close(alike.scale, np.full(5, y[-1].var(ddof=1)))
 
 
+@pytest.mark.exhaustive
 def test_every_interface(rng):
     X, y, w = np.ones((4, 1)), normal(rng, 30, 4) * np.exp(normal(rng, 30, 1)), rng.uniform(1, 2, 4)
 

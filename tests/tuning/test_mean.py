@@ -44,6 +44,7 @@ def test_against_lmertest(reference_data, case):
     assert_close(np.log(joint.pvalue), np.log(case["joint"][2]), 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_false_positives_with_ten_groups(rng):
     groups = np.arange(10).repeat(np.arange(3, 13))
     X, pvalues = np.column_stack([groups**0, groups % 2, normal(rng, len(groups))]), []

@@ -12,6 +12,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxest.benchmark.measure import Contender, direct, jitted
 from jaxest.benchmark.peers import jax_by_hand, jax_lstsq, normal_equations
+from jaxest.core.portable.batched import SVD_ROWS
 
 
 def jax_qr(X: Array, y: Array) -> Array:
@@ -115,7 +116,8 @@ def _gels_batched(X: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
 
 def stock(X: np.ndarray, y: np.ndarray, share: float = 1.0) -> list[Contender]:
     """With `share`, the solvers that are always far behind run on that part of the batch."""
-    share = share if jax.default_backend() == "cpu" else 0.05  # the GPU's SVD loops over problems
+    if jax.default_backend() != "cpu":  # on long problems, the GPU's SVD takes one at a time
+        share = 0.05 if X.shape[-2] > SVD_ROWS else 1.0
     count = max(1, int(len(X) * share))
     contenders = [
         Contender("vmap lstsq", "stock", jitted(jax_lstsq, X[:count], y[:count]), count / len(X)),

@@ -17,12 +17,13 @@ import numpy as np
 import jaxest
 from jaxest.benchmark import answers, measure, peers
 from jaxest.benchmark.measure import Case, Contender, Record, jitted, with_gradients
+from jaxest.core.portable.batched import SVD_ROWS
 
 SHAPES = (32, 4), (100, 8), (200, 16)
 KINDS = "lse", "wls", "lmmse", "gradient"
 ELEMENTS = {"cpu": 5_000_000}  # in a case's input; an accelerator gets more
 SECONDS = 45  # after which no further case starts
-LOOPED = 2000  # problems that `lstsq` is timed on
+LOOPED = 2000  # problems that `lstsq` is timed on, where it takes them one by one
 LINE = "{:<28}{:>11}{:>10}{:>10}{:>14}{:>8}"
 NOISE = 0.25  # the LMMSE's variance, beside a prior of 1
 
@@ -86,7 +87,9 @@ def _data(shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, ...]:
 
 def _case(kind: str, shape: tuple[int, ...], dtype: np.dtype) -> Case:
     X, y, w = _data(shape, dtype)
-    arrays, count = (X, y, w) if kind == "wls" else (X, y), min(len(X), LOOPED)
+    arrays, rows = (X, y, w) if kind == "wls" else (X, y), shape[1] + shape[2] * (kind == "lmmse")
+    is_batched = jax.default_backend() != "cpu" and rows <= SVD_ROWS  # a part would leave it idle
+    count = len(X) if is_batched else min(len(X), LOOPED)
     ridge = NOISE * np.eye(shape[2], dtype=dtype) if kind == "lmmse" else None
     prior_rows = None if ridge is None else np.sqrt(ridge)
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxest.core.portable import batched
+from jaxest.core.primitive import library_settings
 from tests.references import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -20,7 +21,8 @@ def matrices(rng, n, p, dtype):
 @pytest.mark.parametrize(("n", "p", "dtype"), [(130, 20, "f4"), (9, 12, "c16")])
 def test_qr(rng, n, p, dtype):
     A, tolerance = matrices(rng, n, p, dtype), 20 * np.finfo(dtype).eps
-    Q, R = map(np.asarray, jax.jit(batched.qr)(A))
+    with library_settings():
+        Q, R = map(np.asarray, jax.jit(batched.qr)(A))
     assert_close(Q @ R, A, tolerance)
     assert_close(Q.conj().mT @ Q, np.tile(np.eye(min(n, p)), (6, 1, 1)), tolerance)
     assert not np.tril(R, -1).any()

@@ -40,8 +40,10 @@ def svd(A: Array) -> tuple[Array, Array, Array]:
         turn = (jnp.minimum(aa, bb) > info.tiny**0.5) & (abs2(ab) > aa * bb * (n * info.eps**2))
         gap = (aa - bb) / 2
         tan = jnp.where(turn, ab / (gap + jnp.copysign(jnp.hypot(gap, abs(ab)), gap)), 0)[..., None]
-        cos = lax.rsqrt(1 + abs2(tan))
-        turned = jnp.concatenate([cos * (a + conj(tan) * b), cos * (b - tan * a)], -2)
+        # As small changes: a GPU's roots are approximate, and a cosine's bias would add up.
+        secant = jnp.sqrt(1 + abs2(tan))
+        sin, loss = tan / secant, abs2(tan) / (secant * (1 + secant))
+        turned = jnp.concatenate([a + (conj(sin) * b - loss * a), b - (sin * a + loss * b)], -2)
         return turned[..., moved, :], state[1] | turn.any()
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -88,13 +88,17 @@ def divide(B: Array, R: Array) -> Array:
 
 def qr(A: Array) -> tuple[Array, Array]:
     """By Householder reflections, with a square R whose diagonal is not negative."""
+    # A GPU's batched routine squares the entries as they are, so extreme columns are scaled.
+    xp, info, peaks = namespace(A), np.finfo(A.dtype), abs(A).max(-2, keepdims=True, initial=0)
+    ordinary = (peaks > info.tiny**0.25) & (peaks < info.max**0.25)
+    scale = xp.where(ordinary, 1, peaks.clip(info.tiny, 1 / info.tiny))
     Q, R = _for_each(
         lambda A: tuple(np.linalg.qr(A)),
         lambda A: tuple(jnp.linalg.qr(A)),
-        A,
+        A / scale,
         on_cuda=batched.qr if A.shape[-2] > batched.QR_ROWS else None,
     )
-    xp, missing = namespace(A), A.shape[-1] - R.shape[-2]
+    R, missing = R * scale, A.shape[-1] - R.shape[-2]
     signs = xp.where(R.diagonal(axis1=-2, axis2=-1).real < 0, -1, 1).astype(A.dtype)
     return pad_end(Q * signs[..., None, :], -1, missing), pad_end(R * signs[..., None], -2, missing)
 

@@ -80,11 +80,17 @@ def solve(triangle: Triangle, prior: Prior | None, designs: tuple[int, ...]) -> 
     }
 
 
+def _inverse(R: Array) -> Array:
+    """Through a unit diagonal: one column's size over another's can leave the range."""
+    pivots = real_diagonal(R)
+    return library.divide(identity_like(R), R / pivots[..., None, :]) / pivots[..., None]
+
+
 def _invert(R: Array, prior: Prior | None) -> Inverse:
     xp, p, sizes = namespace(R), R.shape[-1], length(R.mT)
     if prior is None:
         basis, flat = None, xp.ones(sizes.shape, bool)
-        F = library.divide(identity_like(R), R)
+        F = _inverse(R)
         inflation = abs2(sizes[..., None] * F).sum((-2, -1))
         logdet, rank = xp.zeros_like(inflation), xp.full(inflation.shape, p, np.int32)
         regular = Inverse(F, identity_like(R), xp.zeros_like(R), logdet, inflation, rank)
@@ -112,7 +118,7 @@ def _with_prior(R: Array, basis: Array, proper: Array, sizes: Array) -> Inverse:
     stack = joined([matmul(R, basis), as_diagonal(proper).astype(R.dtype)], -2)
     Q, T = householder(pad_end(stack, -1, p), abs(stack).max(-1))  # zero columns make Q square
     T = T[..., :p, :p]
-    F = library.divide(identity_like(T), T)
+    F = _inverse(T)
     logdet = 2 * xp.log(real_diagonal(T)).sum(-1)
     inflation = abs2(xp.hypot(sizes, proper)[..., None] * F).sum((-2, -1))
     rank = xp.full(logdet.shape, p, np.int32)

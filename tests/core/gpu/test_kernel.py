@@ -96,9 +96,11 @@ def test_each_status_in_its_own_problem(rng):
 
 @pytest.mark.parametrize("on_the_kernel", ["card"], indirect=True)
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_the_longest_problems(rng, dtype):
+def test_the_longest_problems(rng, dtype, monkeypatch):
     from jaxest.core.gpu.drivers import LONGEST
 
+    for name in "CHUNK_BYTES", "COPY_BYTES":  # a chunk would have too few problems for the kernel
+        monkeypatch.setattr(f"jaxest.host.chunks.{name}", 1 << 40)
     X = with_spectrum(rng, 128, LONGEST, 2, 100, dtype)
     X[64:] = line(rng.uniform(0.1, 1000, (64, 1)))
     y = responses(rng, X, 0.01)

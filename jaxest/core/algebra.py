@@ -145,12 +145,12 @@ def substitute(R: Matrix, c: Matrix, z: Matrix) -> None:
             z[t, i] = total * inverse
 
 
-def divide(F: Matrix, R: Matrix, triangular: bool) -> None:
-    """F becomes FR⁻¹. If it is upper `triangular`, its zeros are skipped."""
+def divide(F: Matrix, R: Matrix) -> None:
+    """F becomes FR⁻¹."""
     rows, p = F.shape
     for j in range(p):
         inverse = 1.0 / real(R[j, j])
-        for i in range(j + 1 if triangular else rows):
+        for i in range(rows):
             F[i, j] = entry = F[i, j] * inverse
             for k in range(j + 1, p):
                 F[i, k] = less(F[i, k], entry, R[j, k])
@@ -158,8 +158,21 @@ def divide(F: Matrix, R: Matrix, triangular: bool) -> None:
 
 def invert(R: Matrix, F: Matrix) -> None:
     """F = R⁻¹, from FR = I: that is the inverse whose product with Rβ is accurate."""
-    set_diagonal(F, 1.0)
-    divide(F, R, True)
+    p = F.shape[0]
+    set_diagonal(F, 0.0)
+    # F first holds R over its diagonal: one column's size over another's can leave the range.
+    for k in range(p):
+        F[k, k] = inverse = 1.0 / real(R[k, k])
+        for i in range(k):
+            F[i, k] = R[i, k] * inverse
+    for i in range(p):
+        inverse = -1.0 * real(F[i, i])
+        for k in range(i + 1, p):
+            F[i, k] = F[i, k] * inverse
+        for j in range(i + 1, p):
+            entry = F[i, j]
+            for k in range(j + 1, p):
+                F[i, k] = less(F[i, k], entry, F[j, k])
 
 
 def cholesky(R: Matrix) -> None:

@@ -328,6 +328,22 @@ def test_data_whose_squares_leave_the_range(rng, dtype, size, shared):
         assert_close(fit.r2, plain.r2, 100 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("dtype", "size"), [("f4", 1e25), ("f8", 1e200)])
+def test_columns_whose_ratio_leaves_the_range(rng, dtype, size):
+    X, y = normal(rng, 16, 40, 3, dtype=dtype), normal(rng, 16, 40, dtype=dtype)
+    for variance in None, 1:
+        prior = jaxest.Diagonal(np.array([np.inf, variance or np.inf, np.inf], dtype))
+        cov = np.linalg.inv(X.mT.astype(float) @ X + np.diag(1 / prior.var))
+        for units in np.array([[size, 1, 1 / size], [1 / size, 1, size]], dtype):
+            if variance is None:
+                fit = jaxest.lse(X * units, y, scale=1)
+            else:
+                fit = jaxest.lmmse(X * units, y, noise=1, prior=prior)
+            tolerance = 100 * np.finfo(dtype).eps
+            assert_close(fit.coef * units, np.matvec(cov, np.vecmat(y, X)), tolerance)
+            assert_close(fit.stderr * units, cov.diagonal(0, 1, 2) ** 0.5, tolerance)
+
+
 @pytest.mark.parametrize(("dtype", "a", "b"), [("f4", 1e-11, 1e-29), ("f8", 1e-140, 1e-200)])
 def test_products_that_underflow_are_not_a_zero_response(rng, dtype, a, b):
     X = normal(rng, 16, 10, 2, dtype=dtype)

@@ -64,7 +64,7 @@ def factorise(shared: Any) -> None:
         if job.operation == CHOLESKY:
             algebra.cholesky(job.matrix)
         elif job.operation == DIVIDE:
-            algebra.divide(job.matrix, job.square, False)
+            algebra.divide(job.matrix, job.square)
         elif job.operation == QR:
             orthogonalise(job.Q, job.square, job.sums, False)
         elif job.operation == SVD:

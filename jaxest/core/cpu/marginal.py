@@ -46,7 +46,7 @@ def _marginal(job: Any) -> None:
             row[i] = total
         algebra.rotate_in(U, row, 0)
     job.logdet[0] = algebra.log_determinant(U, q)
-    algebra.divide(columns, U, False)
+    algebra.divide(columns, U)
     for a in range(q):
         for b in range(width):
             total = zero

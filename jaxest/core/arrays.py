@@ -101,6 +101,13 @@ def where_finite(operation: Callable[..., Array], a: Array, other: Array) -> Arr
     return xp.where(xp.isfinite(a), operation(finite(a), other), a)
 
 
+def extreme_or_one(size: Array) -> Array:
+    """A size to scale by, or 1 where it is 0 or leaves squares well within the range."""
+    info = np.finfo(size.dtype)
+    extreme = (size > 0) & (size < info.tiny**0.25) | (size > info.max**0.25)
+    return namespace(size).where(extreme, size.clip(info.tiny, 1 / info.tiny), 1)
+
+
 def all_finite(a: Array, axis: int | tuple[int, ...]) -> Array:
     """On the CPU, a sum of floats vectorises where a reduction of booleans does not."""
     if namespace(a) is np and np.isfinite(a).all():  # NumPy is slow to reduce short axes

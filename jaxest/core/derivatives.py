@@ -21,6 +21,7 @@ from jaxest.core import linalg
 from jaxest.core.arrays import (
     abs2,
     as_diagonal,
+    extreme_or_one,
     finite,
     hermitian,
     inner,
@@ -32,6 +33,7 @@ from jaxest.core.product import matmul, matvec, weighted_cross
 from jaxest.core.row_products import (
     Products,
     Residuals,
+    in_units,
     in_use,
     residuals,
     row_products,
@@ -78,16 +80,27 @@ class _Point:
         # Products with the residuals are taken at unit norm, which keeps them in range.
         self.imperfect = solution.residual_norm > PERFECT_FIT * solution.rounding
         self.size = lax.stop_gradient(jnp.where(self.imperfect, solution.residual_norm, 1))
+        # Those with X are taken in the units of the errors. F in those units goes with them.
+        self.units = extreme_or_one(length(lax.stop_gradient(self.F)))
+        self.unit_F = self.F / self.units[..., None]
         plain = rows._replace(status=None, constant=None)
-        self.residuals = Residuals(plain, self.coef, 1 / self.size, self.live)
+        self.residuals = Residuals(plain, self.coef, 1 / self.size, self.live, self.units)
         self.r, self.valid = residuals(self.residuals)
 
     def W(self, v: Array) -> Array:
         return weighted(self.w, used(self.w, v))
 
     def C(self, v: Array) -> Array:
-        covariance = matvec(self.F, matvec(hermitian(self.F), v))
-        return covariance if self.cov_tangent is None else covariance + matvec(self.cov_tangent, v)
+        """The covariance times a vector that was multiplied by `units`."""
+        product = matvec(self.F, matvec(hermitian(self.unit_F), v))
+        if self.cov_tangent is None:
+            return product
+        return product + matvec(self.cov_tangent / self.units[..., None, :], v)
+
+    def onto_columns(self, v: Array) -> Array:
+        """Xᴴv, multiplied by `units`."""
+        X, rest = in_units(self.X, self.w, self.units)
+        return matvec(hermitian(X), v) * rest
 
     def within_frame(self, weight: Array) -> Array:
         """(XF)ᴴ diag(weight) XF, from well-conditioned factors, the first shared if X is."""
@@ -225,18 +238,18 @@ def _response(
     pull = _add(
         products.X_dy,
         _linear(lambda d: -matvec(d, at.coef), products.X_dX),
-        _linear(lambda d: jnp.conj(d) * size[..., None], products.r_dX),
-        _linear(lambda d: matvec(hermitian(at.X), d), dw_r),
+        _linear(lambda d: jnp.conj(d) * (size[..., None] * at.units), products.r_dX),
+        _linear(at.onto_columns, dw_r),
     )
 
     def turned(X_dX: Array) -> Array:
-        fitted = at.C(jnp.where(at.deficient, at.shift, 0))
+        fitted = at.C(jnp.where(at.deficient, at.shift, 0) * at.units) / at.units
         return matvec(at.N, matvec(hermitian(at.N), matvec(hermitian(X_dX), fitted)))
 
     from_mean = _add(d_mean, _linear(lambda dP: matvec(dP, at.prior_terms[0]), d_cov))
     from_precision = _linear(lambda d: matvec(d, at.shift), d_precision)
     coef = _add(
-        _linear(at.C, _add(pull, _linear(jnp.negative, from_precision))),
+        _linear(at.C, _add(pull, _linear(lambda d: -d * at.units, from_precision))),
         _linear(turned, products.X_dX),
         _linear(lambda d: matvec(at.prior_terms[1], d), from_mean),
     )
@@ -274,7 +287,7 @@ def _covariance(
 ) -> tuple[Array | None, Array | None, Array | None]:
     """The tangents of the factor, the log determinant and the cov_tangent."""
     F, Z = at.F, at.cov_tangent
-    moved = _linear(lambda d: matmul(matmul(hermitian(F), d), at.factor), products.X_dX)
+    moved = _linear(lambda d: matmul(matmul(hermitian(at.unit_F), d), at.factor), products.X_dX)
     within = _linear(lambda d: jnp.where(at.kept, d, 0), moved)
     # Fᴴ dG F: the change of the precision, in coordinates where it is the identity.
     relative = _add(
@@ -295,7 +308,7 @@ def _covariance(
     if Z is None:
         return factor, logdet, None
 
-    X, half = in_use(at.X, at.w), products.X_dX
+    X, half = in_use(at.X, at.w), _linear(lambda d: d / at.units[..., None], products.X_dX)
     dG = _add(
         _linear(lambda d: d + hermitian(d), half), _linear(lambda dw: weighted_cross(X, dw, X), dw)
     )

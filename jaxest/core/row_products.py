@@ -1,4 +1,4 @@
-"""All that the derivative of a solution needs of the tangents of X and y: [X r]ᴴW[dX dy].
+"""All that the derivative of a solution needs of the tangents of X and y: [XU r]ᴴW[dX dy].
 
 It is a primitive so that its transpose, which writes a gradient as large as X, can be one kernel.
 """
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from jaxest.core.arrays import conj, finite, hermitian
+from jaxest.core.arrays import conj, constant, extreme_or_one, finite, hermitian
 from jaxest.core.batches import batch_shape
 from jaxest.core.primitive import BatchedPrimitive, library_settings
 from jaxest.core.product import matvec, weighted_cross
@@ -25,6 +25,7 @@ class Residuals(NamedTuple):
     coef: Array
     scale: Array
     live: Array
+    units: Array  # (..., p): the diagonal of U, which keeps the products of X in range
 
 
 class Products(NamedTuple):
@@ -55,6 +56,14 @@ def in_use(a: Array, w: Array | None) -> Array:
     return jnp.where((w != 0).any(shared, keepdims=True)[..., None], a, 0)
 
 
+def in_units(X: Array, w: Array | None, units: Array) -> tuple[Array, Array]:
+    """XU as a scaled X, and the factors that are left. A shared design is scaled once."""
+    own = units
+    if units.size * X.shape[-2] > X.size:
+        own = 1 / extreme_or_one(abs(constant(in_use(X, w))).max(-2, initial=0))
+    return finite(X * own[..., None, :]), units / own
+
+
 def residuals(at: Residuals) -> tuple[Array, Array]:
     """With zeros where they do not count, and where they do."""
     valid = at.live[..., None] & jnp.isfinite(at.rows.y)
@@ -65,14 +74,14 @@ def residuals(at: Residuals) -> tuple[Array, Array]:
 def _plain(at: Residuals, tangents: tuple[Any, Any]) -> Products:
     (dX, dy), (r, valid), w = tangents, residuals(at), valid_weights(at.rows)
     X, Wr = finite(at.rows.X), conj(weighted(w, used(w, r)) * at.scale[..., None])
-    products = Products(None, None, None, None)
+    products, (X, rest) = Products(None, None, None, None), in_units(X, w, at.units)
     if dX is not None:
         dX = jnp.where(jnp.isfinite(at.rows.X), dX, 0)
-        X_dX = weighted_cross(in_use(X, w), w, in_use(dX, w))
+        X_dX = weighted_cross(in_use(X, w), w, in_use(dX, w)) * rest[..., None]
         products = products._replace(X_dX=X_dX, r_dX=matvec(dX.mT, Wr))
     if dy is not None:
         dy = used(w, jnp.where(valid, dy, 0))
-        X_dy = matvec(hermitian(X), weighted(w, dy))
+        X_dy = matvec(hermitian(X), weighted(w, dy)) * rest
         products = products._replace(X_dy=X_dy, r_dy=(Wr * dy).sum(-1))
     return products
 
@@ -157,7 +166,9 @@ def _product_shapes(operands: Any, ndim: int) -> Products:
     design = at.rows._replace(
         status=None, constant=None, y=at.rows.y if at.rows.reading.omit_nan else None
     )
-    return Products(shaped(dX, design, p, p), shaped(dX, at, p), shaped(dy, at, p), shaped(dy, at))
+    return Products(
+        shaped(dX, (design, at.units), p, p), shaped(dX, at, p), shaped(dy, at, p), shaped(dy, at)
+    )
 
 
 def _implementation(operands: Any, ndim: int, route: Route) -> Products:

@@ -354,3 +354,25 @@ def test_a_double_design_with_one_ill_conditioned_problem(rng):
     X[0, :, 1] += 2000
     gradient = jax.grad(lambda y: jaxest.lse(X, y).coef[:, 1].sum())(y)
     assert_close(gradient, np.linalg.pinv(X)[:, 1], 1e-5)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_gradients_of_data_whose_squares_leave_the_range(rng, shared):
+    X, y = normal(rng, 1 if shared else 16, 12, 2), normal(rng, 16, 12)
+    w = rng.uniform(1, 2, y.shape)
+    y[0, 0] = np.nan
+
+    def loss(X, y, w):
+        return jnp.nansum(jaxest.wls(X, y, weights=w).coef)
+
+    # By the formulas, without the first problem.
+    WX = w[..., None] * X
+    v, coef = (np.linalg.solve(X.mT @ WX, b) for b in (np.ones((2, 1)), WX.mT @ y[..., None]))
+    Xv, r = (X @ v)[1:], (y[..., None] - X @ coef)[1:]
+    dX = w[1:, :, None] * (r * v[1:].mT - Xv * coef[1:].mT)
+    gradient = jax.jit(jax.grad(loss, (0, 1, 2)))
+    for size in 1, 1e25, 1e-25:
+        found = [np.asarray(a, float) for a in gradient(X * size, y * size, w)]
+        assert_close(found[0][-15:] * size, dX.sum(0)[None] if shared else dX, 1e-4)
+        assert_close(found[1][1:] * size, w[1:] * Xv[..., 0], 1e-4)
+        assert_close(found[2][1:], (r * Xv)[..., 0], 1e-4)

@@ -69,7 +69,7 @@ def sources_of(rows: Rows, arrays: dict[str, Any]) -> dict[str, Source]:
     for name, array in arrays.items():
         if array is None:
             continue
-        own = np.finfo(dtype).dtype if name in ("weights", "scale") else dtype
+        own = np.finfo(dtype).dtype if name in ("weights", "scale", "units") else dtype
         if array.dtype.kind not in "bi" and not is_readable(array.dtype, own):
             array = array.astype(own)
         layout = Layout.of(array)

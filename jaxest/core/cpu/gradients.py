@@ -1,4 +1,4 @@
-"""The kernel behind the transpose of `core.row_products`: [dX dy] = W conj([X r]) Z."""
+"""The kernel behind the transpose of `core.row_products`: [dX dy] = W conj([XU r]) Z."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ WIDEST = 64  # columns. Past that, XLA's matrix products are as fast.
 FIELDS = {
     **rows.FIELDS,
     **fields(Field.NUMBERS, "coef Z X_dX r_dX X_dy r_dy dX"),
-    **fields(Field.REALS, "scale live"),
+    **fields(Field.REALS, "scale live units"),
     "dy": Field.BLOCK,
 }
 
@@ -40,6 +40,7 @@ def gradients(shared: Any) -> None:
             r = A[p]
             for j in range(p):
                 r = less(r, job.coef[j], A[j])
+                A[j] = A[j] * job.units[j]
             A[p] = r * job.scale[0]
             if job.weighted:
                 W[0] = times_or_zero(job.live[0], W[0])
@@ -69,7 +70,8 @@ def suit(given: Rows) -> bool:
 
 
 def run(at: Any, cotangents: Any, wanted: tuple[str, ...]) -> dict[str, Any]:
-    others = {"coef": at.coef, "scale": at.scale, "live": at.live} | cotangents._asdict()
+    others = at._asdict() | cotangents._asdict()
+    del others["rows"]
     arrays = inputs(at.rows._replace(status=None, constant=None), None) | others
     sources = drivers.sources_of(at.rows, arrays)
     layouts = tuple((name, source.layout) for name, source in sources.items())
@@ -98,6 +100,7 @@ def _job(
         "coef": (1, p),
         "scale": (1, 1),
         "live": (1, 1),
+        "units": (1, p),
         "Z": (p + 1, p + 1),
         "X_dX": Part("Z", 0, 0, (p, p)),
         "r_dX": Part("Z", p, 0, (1, p)),

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.arrays import conj, finite, hermitian, namespace, pad_end
+from jaxest.core.arrays import conj, extreme_or_one, finite, hermitian, namespace, pad_end
 from jaxest.core.portable import batched
 
 SUBSTITUTED = 32  # columns at a time
@@ -89,9 +89,7 @@ def divide(B: Array, R: Array) -> Array:
 def qr(A: Array) -> tuple[Array, Array]:
     """By Householder reflections, with a square R whose diagonal is not negative."""
     # A GPU's batched routine squares the entries as they are, so extreme columns are scaled.
-    xp, info, peaks = namespace(A), np.finfo(A.dtype), abs(A).max(-2, keepdims=True, initial=0)
-    ordinary = (peaks > info.tiny**0.25) & (peaks < info.max**0.25)
-    scale = xp.where(ordinary, 1, peaks.clip(info.tiny, 1 / info.tiny))
+    xp, scale = namespace(A), extreme_or_one(abs(A).max(-2, keepdims=True, initial=0))
     Q, R = _for_each(
         lambda A: tuple(np.linalg.qr(A)),
         lambda A: tuple(jnp.linalg.qr(A)),

@@ -247,9 +247,11 @@ def test_gradients(rng, dtype, count, n, p):
     )
     w, live = rng.integers(3, size=y.shape).astype(X.real.dtype), rng.random(count) < 0.8
     columns = np.concatenate([X, (y - np.vecdot(X.conj(), coef[:, None]))[..., None] / 2], -1)
+    units = rng.uniform(1, 2, (count, p)).astype(w.dtype)
+    columns[..., :p] *= units[:, None]
     both = (w * live[:, None])[..., None] * columns.conj() @ Z
     X[w == 0], y[~live] = np.nan, np.inf
-    arrays = (guarded(rng, a) for a in (X, y, w, coef, np.full(count, 0.5, w.dtype), live))
+    arrays = (guarded(rng, a) for a in (X, y, w, coef, np.full(count, 0.5, w.dtype), live, units))
     at = Residuals(Rows(*itertools.islice(arrays, 3)), *arrays)
     cotangents = Products(Z[:, :p, :p], Z[:, p, :p], Z[:, :p, p], Z[:, p, p])
     results = gradients.run(at, cotangents, ("dX", "dy"))

@@ -23,6 +23,7 @@ BOUND = 1.345  # on a row's pull, in noise levels: 95% efficiency under normal n
 QUARTILE = 0.6744897501960817  # the median size of a standard normal value
 TOLERANCE = 1e-8  # on the last change of the fitted values, in noise levels
 ACCELERATED, MOST_STEPS = 20, 1000
+LONGEST_LEAP = 300  # in steps
 
 
 class _Data(NamedTuple):
@@ -132,7 +133,9 @@ def _reweighted(state: _State, data: _Data) -> tuple[_State, Array]:
     rows = Rows(data.X, data.y, bound / xp.maximum(sizes, bound))
     new = solve(rows, wanted=("coef",))[0].coef
     move = xp.einsum("...ij,...j", data.R, new - coef)
-    done = length(move) <= data.tolerance * level + 4 * data.rounding(coef)
+    # Leaps magnify rounding. A level that falls to 0 is left crawling at that size when they end.
+    resolution = xp.where(state.steps < MOST_STEPS // 2, 4, LONGEST_LEAP).astype(move.dtype)
+    done = length(move) <= data.tolerance * level + resolution * data.rounding(coef)
     # Anderson's secant step halves the steps. A search that crawls gets a long one now and then.
     # Reweighting alone is sure to end, so it has the last steps.
     change, steps = (state.move - move) / bound, state.steps
@@ -141,7 +144,10 @@ def _reweighted(state: _State, data: _Data) -> tuple[_State, Array]:
         (steps > 0) & (steps <= ACCELERATED),
         (steps % 10 == 9) & (steps < MOST_STEPS // 2),
     )
-    share = xp.where(early, share.clip(-0.5, 2), xp.where(leaping, share.clip(0, 300), 0)) * ~done
+    share = (
+        xp.where(early, share.clip(-0.5, 2), xp.where(leaping, share.clip(0, LONGEST_LEAP), 0))
+        * ~done
+    )
     return _State(new + share[..., None] * (new - state.last), new, move, state.steps + 1), done
 
 

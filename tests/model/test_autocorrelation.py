@@ -209,3 +209,11 @@ def test_high_orders_on_short_and_smooth_series(rng):
     assert fit_ar(line(np.arange(20.0)), normal(rng, 10, 20).cumsum(1), 8).ok.all()
     smooth = np.sin(np.arange(60) / 3) + 1e-3 * normal(rng, 10, 60)
     assert fit_ar(line(np.arange(60.0)), smooth, 6).ok.all()
+
+
+def test_perfect_fits_on_one_design(rng):
+    """Whether rounding passes for noise depends on the design, so this tries many."""
+    for _ in range(30):
+        X = np.column_stack([line(np.arange(500.0)), normal(rng, 500, 3)])
+        fit = fit_ar(X, np.stack([X @ [5, 0, 0, 0, 0], X @ normal(rng, 5), normal(rng, 500)]))
+        assert fit.ok.all() and not fit.noise.coefs[:2].any()

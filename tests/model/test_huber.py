@@ -151,6 +151,12 @@ def test_counts_with_ties(rng, dtype, groups, size, mean):
     assert (pvalues[fit.rss > 1e-6] < 1e-6).mean() < 0.005
 
 
+def test_a_level_that_crawls_to_0_reaches_its_limit():
+    fit = jaxest.lse(np.eye(3).repeat(3, 0), [19.0, 26, 19, 14, 22, 22, 20, 17, 28], loss="huber")
+    assert_close(fit.coef, [19, 22, 20], 1e-9)
+    assert fit.ok and np.isnan(fit.stderr).all()
+
+
 def test_lines_through_three_points(rng):
     X, y = line(rng.uniform(0, 10, (2000, 3))), normal(rng, 2000, 3)
     with failures_expected():

@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxest.core import linalg
 from jaxest.core.arrays import finite, joined, namespace, total
+from jaxest.core.batches import if_any
 from jaxest.core.product import matmul, matvec
 from jaxest.core.sums import length
 from jaxest.core.types import Rows
@@ -70,8 +71,19 @@ class Design(NamedTuple):
 
     def lags_of(self, y: Array) -> tuple[Array, Lags]:
         """The coefficients of least squares, and what its residuals hold."""
-        coef = matvec(self.Q.T, y)
-        return coef, Lags.of(y - matvec(self.Q, coef), self.lagged)
+
+        def projected(y: Array) -> tuple[Array, Array]:
+            return (coef := matvec(self.Q.T, y)), y - matvec(self.Q, coef)
+
+        def again(_: Any) -> tuple[Array, Lags]:
+            missed, rest = projected(residuals)
+            return coef + missed, Lags.of(rest, self.lagged)
+
+        coef, residuals = projected(y)
+        lags = Lags.of(residuals, self.lagged)
+        # What a nearly perfect fit leaves is partly rounding, which still lies along Q.
+        nearly_perfect = lags.size < np.finfo(float).eps ** 0.5 * length(coef)
+        return if_any(nearly_perfect, again, lambda _: (coef, lags), (coef, residuals))
 
 
 class _Information(NamedTuple):

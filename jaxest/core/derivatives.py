@@ -81,7 +81,7 @@ class _Point:
         self.imperfect = solution.residual_norm > PERFECT_FIT * solution.rounding
         self.size = lax.stop_gradient(jnp.where(self.imperfect, solution.residual_norm, 1))
         # Those with X are taken in the units of the errors. F in those units goes with them.
-        self.units = extreme_or_one(length(lax.stop_gradient(self.F)))
+        self.units = extreme_or_one(abs(lax.stop_gradient(self.F)).max(-1))
         self.unit_F = self.F / self.units[..., None]
         plain = rows._replace(status=None, constant=None)
         self.residuals = Residuals(plain, self.coef, 1 / self.size, self.live, self.units)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxest.core.arrays import conj, extreme_or_one, finite, hermitian, namespace, pad_end
+from jaxest.core.arrays import conj, finite, hermitian, namespace, pad_end
 from jaxest.core.portable import batched
 
 SUBSTITUTED = 32  # columns at a time
@@ -88,15 +88,13 @@ def divide(B: Array, R: Array) -> Array:
 
 def qr(A: Array) -> tuple[Array, Array]:
     """By Householder reflections, with a square R whose diagonal is not negative."""
-    # A GPU's batched routine squares the entries as they are, so extreme columns are scaled.
-    xp, scale = namespace(A), extreme_or_one(abs(A).max(-2, keepdims=True, initial=0))
     Q, R = _for_each(
         lambda A: tuple(np.linalg.qr(A)),
         lambda A: tuple(jnp.linalg.qr(A)),
-        A / scale,
+        A,
         on_cuda=batched.qr if A.shape[-2] > batched.QR_ROWS else None,
     )
-    R, missing = R * scale, A.shape[-1] - R.shape[-2]
+    xp, missing = namespace(A), A.shape[-1] - R.shape[-2]
     signs = xp.where(R.diagonal(axis1=-2, axis2=-1).real < 0, -1, 1).astype(A.dtype)
     return pad_end(Q * signs[..., None, :], -1, missing), pad_end(R * signs[..., None], -2, missing)
 

@@ -10,6 +10,7 @@ from jaxest.core.arrays import (
     abs2,
     branch,
     conj,
+    extreme_or_one,
     hermitian,
     identity_like,
     loop,
@@ -52,8 +53,10 @@ def householder(A: Array, sizes: Array | None = None) -> tuple[Array, Array]:
     """
     xp, sizes = namespace(A), abs(A).max(-1) if sizes is None else sizes
     order = xp.argsort(-sizes, axis=-1, stable=True)[..., None]
-    Q, R = _by_blocks(xp.take_along_axis(A, order, axis=-2))
-    return xp.take_along_axis(Q, xp.argsort(order, axis=-2), axis=-2), R
+    # A GPU's batched QR squares the entries as they are, so extreme columns are scaled.
+    scale = extreme_or_one(abs(A).max(-2, keepdims=True, initial=0))
+    Q, R = _by_blocks(xp.take_along_axis(A / scale, order, axis=-2))
+    return xp.take_along_axis(Q, xp.argsort(order, axis=-2), axis=-2), R * scale
 
 
 def _by_blocks(A: Array) -> tuple[Array, Array]:

@@ -83,7 +83,7 @@ def solve(triangle: Triangle, prior: Prior | None, designs: tuple[int, ...]) -> 
 def _inverse(R: Array) -> Array:
     """Through a unit diagonal: one column's size over another's can leave the range."""
     pivots = real_diagonal(R)
-    return library.divide(identity_like(R), R / pivots[..., None, :]) / pivots[..., None]
+    return library.divide(as_diagonal(1 / pivots).astype(R.dtype), R / pivots[..., None, :])
 
 
 def _invert(R: Array, prior: Prior | None) -> Inverse:

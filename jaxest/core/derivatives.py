@@ -71,17 +71,23 @@ class _Point:
             finite(rows.X),
             valid_weights(rows),
         )
-        self.coef, self.shift = finite(solution.coef), finite(solution.shift)
-        self.factor = finite(solution.factor)
+        self.coef, self.shift = (
+            jnp.where(self.live[..., None], a, 0) for a in (solution.coef, solution.shift)
+        )
         self.kept = (jnp.arange(self.p) < solution.rank[..., None])[..., None, :]
-        self.F, self.N = jnp.where(self.kept, self.factor, 0), jnp.where(self.kept, 0, self.factor)
+        self.design_live = ~jnp.isnan(solution.cond)
+        F, ones = jnp.where(self.kept, solution.factor, 0), jnp.ones(self.p, solution.cond.dtype)
+        sizes = matvec(abs(lax.stop_gradient(F)), ones)
+        self.F = jnp.where(jnp.isfinite(sizes)[..., None], F, 0)
+        self.N = jnp.where(~self.kept & self.design_live[..., None, None], solution.factor, 0)
+        self.factor = self.F + self.N
         self.deficient = (solution.rank < self.p)[..., None]
 
         # Products with the residuals are taken at unit norm, which keeps them in range.
         self.imperfect = solution.residual_norm > PERFECT_FIT * solution.rounding
         self.size = lax.stop_gradient(jnp.where(self.imperfect, solution.residual_norm, 1))
         # Those with X are taken in the units of the errors. F in those units goes with them.
-        self.units = extreme_or_one(abs(lax.stop_gradient(self.F)).max(-1))
+        self.units = extreme_or_one(sizes)
         self.unit_F = self.F / self.units[..., None]
         plain = rows._replace(status=None, constant=None)
         self.residuals = Residuals(plain, self.coef, 1 / self.size, self.live, self.units)
@@ -186,7 +192,6 @@ def tangents(
     def masked(tangent: Array | None, live: Array) -> Array | None:
         return _linear(lambda d: jnp.where(trailing(live, d), d, 0), tangent)
 
-    design_live = ~jnp.isnan(solution.cond)
     of_design = {"factor": factor, "logdet": logdet, "cov_tangent": d_cov_tangent}
     if dw is not None:
         assert at.w is not None
@@ -194,7 +199,7 @@ def tangents(
     if prior is None:
         of_response |= _spread(at, rows, d_rows, solution)
     results = {name: masked(tangent, at.live) for name, tangent in of_response.items()}
-    return results | {name: masked(tangent, design_live) for name, tangent in of_design.items()}
+    return results | {name: masked(tangent, at.design_live) for name, tangent in of_design.items()}
 
 
 def _spread(at: _Point, rows: Rows, d_rows: Any, solution: Solution) -> dict[str, Array | None]:

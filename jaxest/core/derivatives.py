@@ -90,7 +90,8 @@ class _Point:
         self.units = extreme_or_one(sizes)
         self.unit_F = self.F / self.units[..., None]
         plain = rows._replace(status=None, constant=None)
-        self.residuals = Residuals(plain, self.coef, 1 / self.size, self.live, self.units)
+        coef = finite(solution.coef)  # given `self.coef`, a GPU takes a launch for each column
+        self.residuals = Residuals(plain, coef, 1 / self.size, self.live, self.units)
         self.r, self.valid = residuals(self.residuals)
 
     def W(self, v: Array) -> Array:

@@ -59,7 +59,8 @@ def in_use(a: Array, w: Array | None) -> Array:
 def in_units(X: Array, w: Array | None, units: Array) -> tuple[Array, Array]:
     """XU as a scaled X, and the factors that are left. A shared design is scaled once."""
     if units.size * X.shape[-2] <= X.size:
-        return X * units[..., None, :], jnp.ones(1, units.dtype)
+        scaled = X * units[..., None, :]  # an excluded row may overflow
+        return scaled if w is None else finite(scaled), jnp.ones(1, units.dtype)
     own = 1 / extreme_or_one(abs(constant(in_use(X, w))).max(-2, initial=0))
     return finite(X * own[..., None, :]), units / own
 

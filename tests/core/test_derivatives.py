@@ -376,3 +376,14 @@ def test_gradients_of_data_whose_squares_leave_the_range(rng, shared):
         assert_close(found[0][-15:] * size, dX.sum(0)[None] if shared else dX, 1e-4)
         assert_close(found[1][1:] * size, w[1:] * Xv[..., 0], 1e-4)
         assert_close(found[2][1:], (r * Xv)[..., 0], 1e-4)
+
+
+def test_scaling_tiny_columns_does_not_overflow_an_excluded_row(rng):
+    X, y, dy = normal(rng, 6, 2), normal(rng, 6), normal(rng, 6)
+    given, where = np.where(np.arange(6)[:, None] > 0, 1e-12 * X, 1e37), np.arange(6) > 0
+
+    def coef(y):
+        return jaxest.lse(jnp.asarray(given), y, where=where).coef
+
+    found = jax.jvp(coef, (jnp.asarray(y),), (jnp.asarray(dy),))[1]
+    assert_close(1e-12 * found, np.linalg.lstsq(X[1:], dy[1:])[0], 1e-4)
